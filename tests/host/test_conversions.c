@@ -118,8 +118,10 @@ Test(conversions, long_arrays_are_scaled_in_place_once) {
 
 Test(conversions, copies_are_exact_at_any_length_and_alignment) {
     for (int set = 0; set < KERNEL_SETS; set++)
-        for (int i = 0; i < LENGTHS; i++) {
-            size_t count = length_at(i), slack = (size_t)i % 3;
+        for (int i = 0; i < 2 * LENGTHS; i++) {
+            /* The second half of the lengths lie around the least that is copied in streams. */
+            size_t count = length_at(i % LENGTHS) + (i < LENGTHS ? 0 : 8 * GS_TILE - 20);
+            size_t slack = (size_t)i % 3;
             void *from = array_create(GRADSYNC_F16, count, 0);
             void *to = array_create(GRADSYNC_F16, count, slack);
             kernel_set(set)->copy(to, from, count * sizeof(uint16_t), i % 2);

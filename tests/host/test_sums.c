@@ -3,88 +3,64 @@
 #include <criterion/criterion.h>
 
 enum {
-    MAX_TERMS = 5
+    MAX_TERMS = 5,
+    MAX_COUNT = 10001
 };
 
-/* One term receives the sum, as a tensor does. */
-static void check_sum(int set, gradsync_dtype dtype, int num_terms, size_t count, gs_scale scale) {
-    void *arrays[MAX_TERMS] = {0}, *second = array_create(dtype, count, 0);
-    double wanted[GS_TILE] = {0};
-    for (int term = 0; term < num_terms; term++) {
-        arrays[term] = array_create(dtype, count, (size_t)term);
-        for (size_t i = 0; i < count; i++) {
-            double value = element(dtype, arrays[term], i);
-            wanted[i] = term ? added(dtype, wanted[i], value) : value;
-        }
-    }
-    void *to = arrays[count % (size_t)num_terms];
-    bool twice = count % 3;
-    gs_terms terms = {(const void *const *)arrays, num_terms, dtype};
-    kernel_set(set)->sum(&terms, &scale, to, twice ? second : NULL, count);
-    for (size_t i = 0; i < count; i++) {
-        double result = rounded(dtype, scaled(dtype, wanted[i], scale));
-        if (!same(element(dtype, to, i), result) ||
-            (twice && !same(element(dtype, second, i), result)))
-            cr_assert_fail("set %d, %d terms of %zu %s: element %zu is not %a", set, num_terms,
-                           count, gs_dtype_name(dtype), i, result);
-    }
-    for (int term = 0; term < num_terms; term++)
-        array_free(arrays[term], dtype, count, (size_t)term);
-    array_free(second, dtype, count, 0);
-}
-
-Test(sums, add_in_order_then_scale_and_round_once) {
-    for (int set = 0; set < KERNEL_SETS; set++)
-        for (gradsync_dtype dtype = GRADSYNC_F32; dtype <= GRADSYNC_F64; dtype++)
-            for (int terms = 1; terms <= MAX_TERMS; terms++)
-                for (int i = 0; i < LENGTHS; i++)
-                    check_sum(set, dtype, terms, length_at(i), gs_dividing_by(terms));
-}
-
-static void check_uncached(int set, gradsync_dtype dtype, int num_terms, size_t count,
-                           const gs_scale *clip) {
-    void *arrays[MAX_TERMS] = {0};
-    double wanted[GS_TILE] = {0};
+/* The results are the first `num_results` of: an array apart, and then the terms from the last. */
+static void check_sum(int set, gradsync_dtype dtype, int num_terms, int num_results, size_t count,
+                      const gs_scale *clip) {
+    static double wanted[MAX_COUNT];
+    void *arrays[MAX_TERMS] = {0}, *results[MAX_TERMS + 1] = {array_create(dtype, count, 0)};
     gs_scale scale = gs_dividing_by(num_terms);
     for (int term = 0; term < num_terms; term++) {
-        arrays[term] = array_create(dtype, count, (size_t)term);
+        results[num_terms - term] = arrays[term] = array_create(dtype, count, (size_t)term);
         for (size_t i = 0; i < count; i++) {
             double value = element(dtype, arrays[term], i);
             wanted[i] = term ? added(dtype, wanted[i], value) : value;
         }
     }
     gs_terms terms = {(const void *const *)arrays, num_terms, dtype};
-    void *apart = array_create(dtype, count, 0);
-    kernel_set(set)->sum_uncached(&terms, &scale, clip, apart, count);
-    kernel_set(set)->sum_uncached(&terms, &scale, clip, NULL, count);
+    kernel_set(set)->sum(&terms, &scale, clip, &(gs_results){results, num_results}, count);
     for (size_t i = 0; i < count; i++) {
         double result = rounded(dtype, scaled(dtype, wanted[i], scale));
         result = clip ? rounded(dtype, scaled(dtype, result, *clip)) : result;
-        for (int term = 0; term < num_terms; term++)
-            if (!same(element(dtype, arrays[term], i), result) ||
-                !same(element(dtype, apart, i), result))
-                cr_assert_fail("set %d, term %d of %d, %zu %s: element %zu is not %a", set, term,
-                               num_terms, count, gs_dtype_name(dtype), i, result);
+        for (int each = 0; each < num_results; each++)
+            if (!same(element(dtype, results[each], i), result))
+                cr_assert_fail("set %d, %d terms of %zu %s: element %zu of result %d is not %a",
+                               set, num_terms, count, gs_dtype_name(dtype), i, each, result);
     }
     for (int term = 0; term < num_terms; term++)
         array_free(arrays[term], dtype, count, (size_t)term);
-    array_free(apart, dtype, count, 0);
+    array_free(results[0], dtype, count, 0);
 }
 
-Test(sums, uncached_ones_reach_every_term_and_round_before_clipping) {
-    gs_scale clip = gs_dividing_by(1.7);
+/* Successive lengths take turns in their number of results. */
+static void check_sums(const gs_scale *clip) {
+    const size_t long_counts[] = {4095, 4096, 8191, 8192, 8255, MAX_COUNT};
     for (int set = 0; set < KERNEL_SETS; set++)
         for (gradsync_dtype dtype = GRADSYNC_F32; dtype <= GRADSYNC_F64; dtype++)
-            for (int terms = 1; terms <= 3; terms++)
-                for (int i = 0; i < 2 * LENGTHS; i++)
-                    check_uncached(set, dtype, terms, length_at(i / 2), i % 2 ? &clip : NULL);
+            for (int terms = 1; terms <= MAX_TERMS; terms++)
+                for (int i = 0; i < LENGTHS + (int)(sizeof long_counts / sizeof *long_counts); i++)
+                    check_sum(set, dtype, terms, 1 + i % (terms + 1),
+                              i < LENGTHS ? length_at(i) : long_counts[i - LENGTHS], clip);
+}
+
+Test(sums, add_in_order_then_scale_and_round_once) {
+    check_sums(NULL);
+}
+
+Test(sums, are_rounded_before_they_are_clipped) {
+    gs_scale clip = gs_dividing_by(1.7);
+    check_sums(&clip);
 }
 
 Test(sums, negative_zeros_sum_to_negative_zero) {
     for (int set = 0; set < KERNEL_SETS; set++) {
         float zero = -0.0F, result = 1;
         gs_terms terms = {(const void *[]){&zero, &zero}, 2, GRADSYNC_F32};
-        kernel_set(set)->sum(&terms, &(gs_scale){1, 1}, &result, NULL, 1);
+        kernel_set(set)->sum(&terms, &(gs_scale){1, 1}, NULL, &(gs_results){(void *[]){&result}, 1},
+                             1);
         cr_assert(same(result, -0.0));
     }
 }

@@ -4,7 +4,6 @@
 #include "backend/host/direct.h"
 
 #include "backend/host/window.h"
-#include "base/dtype.h"
 #include "model/layout.h"
 
 #include <stdatomic.h>
@@ -56,15 +55,16 @@ static void *combine(const gs_channel *channel, const gs_host_transfer *transfer
     gs_terms terms = {channel->arrays, channel->ranks, conversion->send.to};
     void *result = transfer->pass == GS_PASS_MEASURE ? scratch : chunk->data;
     bool for_all = transfer->pattern == GS_ALL_REDUCE && result == chunk->data;
-    if (conversion->op != GRADSYNC_SUM || !gs_dtype_is_float(terms.dtype)) {
+    if (!gs_sums_floats(conversion)) {
         gs_combine(&terms, conversion->op, result, chunk->count);
         for (int rank = 0; for_all && rank < channel->ranks; rank++)
             if (rank != channel->rank)
                 kernels->copy((void *)terms.arrays[rank], result, chunk->count * conversion->size,
                               false);
     } else {
-        kernels->sum_uncached(&terms, &conversion->receive.scale, transfer->clip,
-                              for_all ? NULL : result, chunk->count);
+        gs_results all = {(void *const *)channel->arrays, channel->ranks}, own = {&result, 1};
+        kernels->sum(&terms, &conversion->receive.scale, transfer->clip, for_all ? &all : &own,
+                     chunk->count);
     }
     return result;
 }
@@ -73,8 +73,7 @@ static void *combine(const gs_channel *channel, const gs_host_transfer *transfer
 static void reduce(const gs_channel *channel, const gs_host_transfer *transfer, gs_span span) {
     const gs_conversion *conversion = &transfer->conversion;
     _Alignas(64) char scratch[CHUNK_BYTES];
-    bool only_sums = !transfer->squares && conversion->op == GRADSYNC_SUM &&
-                     gs_dtype_is_float(conversion->send.to);
+    bool only_sums = !transfer->squares && gs_sums_floats(conversion);
     size_t step = only_sums ? span.count : CHUNK_BYTES / conversion->size;
     for (size_t first = 0; first < span.count; first += step) {
         gs_span chunk = gs_span_part(conversion, span, first, gs_min(step, span.count - first));

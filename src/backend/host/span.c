@@ -1,7 +1,5 @@
 #include "backend/host/span.h"
 
-#include "base/dtype.h"
-
 enum {
     /* A chunk is cast, summed and squared while it is still in the first-level cache. */
     CHUNK = GS_TILE
@@ -73,20 +71,25 @@ void gs_span_measure(const gs_conversion *conversion, const gs_span *span, gs_sq
     }
 }
 
+static bool sums_into_result(const gs_conversion *conversion, const gs_span *span) {
+    return gs_sums_floats(conversion) && conversion->receive.from == conversion->receive.to &&
+           !span->held_shard;
+}
+
 /* `scratch` may hold this rank's term. */
 static void combine(const gs_conversion *conversion, const gs_span *chunk, const gs_terms *terms,
                     void *shared, void *scratch) {
     static const gs_scale unscaled = {1, 1};
-    if (conversion->op != GRADSYNC_SUM || !gs_dtype_is_float(terms->dtype)) {
+    if (!gs_sums_floats(conversion)) {
         gs_combine(terms, conversion->op, chunk->data, chunk->count);
         if (shared)
             conversion->kernels->copy(shared, chunk->data, chunk->count * conversion->size, false);
-    } else if (conversion->receive.from == conversion->receive.to && !chunk->held_shard) {
-        conversion->kernels->sum(terms, &conversion->receive.scale, result_of(chunk), shared,
-                                 chunk->count);
+    } else if (sums_into_result(conversion, chunk)) {
+        gs_results results = {(void *[]){result_of(chunk), shared}, shared ? 2 : 1};
+        conversion->kernels->sum(terms, &conversion->receive.scale, NULL, &results, chunk->count);
     } else {
         void *rounded = shared ? shared : scratch;
-        conversion->kernels->sum(terms, &unscaled, rounded, NULL, chunk->count);
+        conversion->kernels->sum(terms, &unscaled, NULL, &(gs_results){&rounded, 1}, chunk->count);
         conversion->kernels->convert(&conversion->receive, result_of(chunk), rounded,
                                      chunk->held_shard, chunk->count);
     }
@@ -114,8 +117,12 @@ void gs_span_reduce(const gs_conversion *conversion, const gs_span *span,
                      gs_scale_is_identity(conversion->receive.scale);
     if (is_result && !inputs->squares)
         return;
-    for (size_t first = 0; first < span->count; first += CHUNK) {
-        gs_span chunk = gs_span_part(conversion, *span, first, gs_min(CHUNK, span->count - first));
+    /* A plain sum is fastest in one piece, in which the kernel can follow several streams. */
+    bool only_sums = !inputs->squares && gs_span_is_sent_as_is(conversion, span) &&
+                     sums_into_result(conversion, span);
+    size_t step = only_sums ? span->count : CHUNK;
+    for (size_t first = 0; first < span->count; first += step) {
+        gs_span chunk = gs_span_part(conversion, *span, first, gs_min(step, span->count - first));
         if (!is_result)
             reduce_chunk(conversion, &chunk, inputs, at + first * conversion->wire_size);
         if (inputs->squares)

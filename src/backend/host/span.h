@@ -4,6 +4,7 @@
 #define GRADSYNC_BACKEND_HOST_SPAN_H
 
 #include "backend/host/kernels/kernels.h"
+#include "base/dtype.h"
 
 typedef struct gs_span {
     char *data;       /* holds this rank's values, and receives the result */
@@ -30,6 +31,10 @@ typedef struct gs_conversion {
 
 gs_conversion gs_conversion_of(const gs_kernels *kernels, gradsync_op op, gradsync_dtype dtype,
                                gradsync_dtype wire, gs_scale before, gs_scale after);
+
+static inline bool gs_sums_floats(const gs_conversion *conversion) {
+    return conversion->op == GRADSYNC_SUM && gs_dtype_is_float(conversion->send.to);
+}
 
 static inline gs_span gs_span_part(const gs_conversion *conversion, gs_span span, size_t offset,
                                    size_t count) {

@@ -3,6 +3,13 @@
 
 #include "backend/host/kernels/vector_avx2.h"
 
+enum {
+    STREAMS = 4,
+    /* Each of two terms is cut into this many. More terms are streams enough as they are. */
+    STREAMS_OF_TWO_TERMS = 3,
+    MIN_STREAMED_BYTES = 16 * 1024
+};
+
 /* Runs `call` with `constant` standing for the value of `dtype`. */
 #define SPECIALISE(constant, dtype, call)                                                          \
     do {                                                                                           \
@@ -38,61 +45,59 @@ SPECIALISED pair rescale_pair(pair values, const vector_scale *scale) {
     return (pair){rescale(values.a, scale), rescale(values.b, scale)};
 }
 
+/* On long arrays the processor's own prefetching is faster than ours, if it has several streams to
+ * follow. So a loop cuts its arrays into `streams` parts of this many bytes, and goes through them
+ * side by side. What remains, which is all of a short array, needs prefetch(). */
+SPECIALISED size_t stream_bytes(size_t bytes, size_t streams) {
+    return bytes < MIN_STREAMED_BYTES ? 0 : bytes / streams / CACHE_LINE * CACHE_LINE;
+}
+
 /* ---- Copying and converting ------------------------------------------------------------------ */
 
-SPECIALISED void copy_line(char *to, const char *from, size_t at, bool will_write_source) {
-    prefetch(from, at, will_write_source);
-    prefetch(to, at, true);
+SPECIALISED void copy_line(char *to, const char *from, size_t at) {
     store_pair(GRADSYNC_F32, false, to + at, 0, load_pair(GRADSYNC_F32, false, from + at, 0));
 }
 
-/* libc's string instructions are slower than this on lines that another core holds. Going through
- * both halves at once keeps more lines in flight. */
+/* libc's string instructions are slower than this on lines that another core holds. */
 static void copy(void *to, const void *from, size_t bytes, bool will_write_source) {
-    if (bytes < CACHE_LINE) {
-        prefetch(from, 0, will_write_source);
-        prefetch(to, 0, true);
-        memcpy(to, from, bytes);
-        return;
+    const size_t length = stream_bytes(bytes, STREAMS);
+    for (size_t at = 0; at < length; at += CACHE_LINE)
+        for (size_t stream = 0; stream < STREAMS; stream++)
+            copy_line(to, from, stream * length + at);
+    for (size_t at = STREAMS * length; at < bytes; at += CACHE_LINE) {
+        prefetch(from, at, will_write_source);
+        prefetch(to, at, true);
+        if (bytes < CACHE_LINE)
+            memcpy(to, from, bytes);
+        else
+            copy_line(to, from, gs_min(at, bytes - CACHE_LINE));
     }
-    size_t half = bytes / 2 / CACHE_LINE * CACHE_LINE;
-    for (size_t at = 0; at < half; at += CACHE_LINE) {
-        copy_line(to, from, at, will_write_source);
-        copy_line(to, from, half + at, will_write_source);
-    }
-    for (size_t at = 2 * half; at < bytes; at += CACHE_LINE)
-        copy_line(to, from, gs_min(at, bytes - CACHE_LINE), will_write_source);
 }
 
-/* Rescales a large array in place, as four interleaved streams. On memory that is not cached, the
- * processor's own prefetching of several streams is faster than ours. Returns how many elements
- * were rescaled. */
-SPECIALISED size_t rescale_in_streams(gradsync_dtype dtype, bool deinterleaved,
-                                      const vector_scale *scale, void *data, size_t count) {
-    const size_t streams = 4, length = count / streams / PAIR * PAIR;
-    for (size_t i = 0; i < length; i += PAIR)
-        for (size_t at = i; at < streams * length; at += length)
-            store_pair(dtype, deinterleaved, data, at,
-                       rescale_pair(load_pair(dtype, deinterleaved, data, at), scale));
-    return streams * length;
+SPECIALISED void convert_pair(gradsync_dtype to_type, gradsync_dtype from_type, bool deinterleaved,
+                              const vector_scale *scale, void *to, const void *from,
+                              const void *held, size_t first) {
+    pair values = load_pair(from_type, deinterleaved, from, first);
+    if (held)
+        values = add_pairs(values, load_pair(GRADSYNC_F32, false, held, first));
+    store_pair(to_type, deinterleaved, to, first, rescale_pair(values, scale));
 }
 
 SPECIALISED void convert_as(gradsync_dtype to_type, gradsync_dtype from_type, bool deinterleaved,
                             gs_cast cast, void *to, const void *from, const void *held,
                             size_t count) {
-    vector_scale scale = broadcast_scale(&cast.scale);
-    size_t i = 0;
-    if (to_type == from_type && to == from && !held && count >= (size_t)8 * GS_TILE)
-        i = rescale_in_streams(to_type, deinterleaved, &scale, to, count);
+    const vector_scale scale = broadcast_scale(&cast.scale);
+    const size_t length = stream_bytes(count * size_of(from_type), STREAMS) / size_of(from_type);
+    for (size_t i = 0; i < length; i += PAIR)
+        for (size_t at = i; at < STREAMS * length; at += length)
+            convert_pair(to_type, from_type, deinterleaved, &scale, to, from, held, at);
+    size_t i = STREAMS * length;
     for (; i + PAIR <= count; i += PAIR) {
         prefetch(from, i * size_of(from_type), cast.will_write_source);
         prefetch(to, i * size_of(to_type), true);
-        pair values = load_pair(from_type, deinterleaved, from, i);
-        if (held) {
+        if (held)
             prefetch(held, i * sizeof(float), false);
-            values = add_pairs(values, load_pair(GRADSYNC_F32, false, held, i));
-        }
-        store_pair(to_type, deinterleaved, to, i, rescale_pair(values, &scale));
+        convert_pair(to_type, from_type, deinterleaved, &scale, to, from, held, i);
     }
     for (; i < count; i += WIDTH) {
         int part = (int)gs_min(WIDTH, count - i);
@@ -118,69 +123,6 @@ static void convert(const gs_cast *cast, void *to, const void *from, const void 
 
 /* ---- Summing --------------------------------------------------------------------------------- */
 
-/* Sums one or two cache lines of each term at a time, which amortises the loop over the terms. */
-SPECIALISED void sum_two_pairs(gradsync_dtype dtype, gs_terms terms, const vector_scale *scale,
-                               void *to, void *also_to, size_t first) {
-    const bool deinterleaved = dtype == GRADSYNC_BF16;
-    pair x = load_pair(dtype, deinterleaved, terms.arrays[0], first);
-    pair y = load_pair(dtype, deinterleaved, terms.arrays[0], first + PAIR);
-    for (int term = 0; term < terms.count; term++) {
-        const void *array = terms.arrays[term];
-        /* The tensor itself is in no other core's cache, so it needs no prefetch. */
-        for (size_t byte = 0; array != to && byte < 2 * PAIR * size_of(dtype); byte += CACHE_LINE)
-            prefetch(array, first * size_of(dtype) + byte, true);
-        if (term > 0) {
-            x = add_pairs(x, load_pair(dtype, deinterleaved, array, first));
-            y = add_pairs(y, load_pair(dtype, deinterleaved, array, first + PAIR));
-        }
-    }
-    x = rescale_pair(x, scale);
-    y = rescale_pair(y, scale);
-    store_pair(dtype, deinterleaved, to, first, x);
-    store_pair(dtype, deinterleaved, to, first + PAIR, y);
-    if (also_to) {
-        store_pair(dtype, deinterleaved, also_to, first, x);
-        store_pair(dtype, deinterleaved, also_to, first + PAIR, y);
-    }
-}
-
-SPECIALISED void sum_part(gradsync_dtype dtype, gs_terms terms, const vector_scale *scale, void *to,
-                          void *also_to, size_t first, int count) {
-    for (int term = 0; term < terms.count; term++)
-        prefetch(terms.arrays[term], first * size_of(dtype), true);
-    __m256 total = load_part(dtype, terms.arrays[0], first, count);
-    for (int term = 1; term < terms.count; term++)
-        total = _mm256_add_ps(total, load_part(dtype, terms.arrays[term], first, count));
-    total = rescale(total, scale);
-    store_part(dtype, to, first, count, total);
-    if (also_to)
-        store_part(dtype, also_to, first, count, total);
-}
-
-SPECIALISED void sum_as(gradsync_dtype dtype, gs_terms terms, vector_scale scale, void *to,
-                        void *also_to, size_t count) {
-    size_t i = 0;
-    for (; i + 2 * PAIR <= count; i += 2 * PAIR)
-        sum_two_pairs(dtype, terms, &scale, to, also_to, i);
-    for (; i < count; i += WIDTH)
-        sum_part(dtype, terms, &scale, to, also_to, i, (int)gs_min(WIDTH, count - i));
-}
-
-static void sum(const gs_terms *terms, const gs_scale *scale, void *to, void *also_to,
-                size_t count) {
-    if (terms->dtype == GRADSYNC_F64) {
-        gs_portable_kernels.sum(terms, scale, to, also_to, count);
-    } else if (terms->count == 2) {
-        /* With a constant count, the pointers stay in registers. */
-        gs_terms two = {(const void *[]){terms->arrays[0], terms->arrays[1]}, 2, terms->dtype};
-        SPECIALISE(dtype, two.dtype,
-                   sum_as(dtype, two, broadcast_scale(scale), to, also_to, count));
-    } else {
-        SPECIALISE(dtype, terms->dtype,
-                   sum_as(dtype, *terms, broadcast_scale(scale), to, also_to, count));
-    }
-}
-
 /* The pair as it would be after being stored and loaded again. */
 SPECIALISED pair round_pair(gradsync_dtype dtype, pair values) {
     __m256 stored[2];
@@ -189,7 +131,7 @@ SPECIALISED pair round_pair(gradsync_dtype dtype, pair values) {
 }
 
 /* Sums one cache line of each term. The result is rounded once, and then only copied. */
-SPECIALISED void sum_line(gradsync_dtype dtype, gs_terms terms, gs_terms results,
+SPECIALISED void sum_line(gradsync_dtype dtype, gs_terms terms, gs_results results,
                           const vector_scale *scale, const vector_scale *clip, size_t first) {
     const bool deinterleaved = dtype == GRADSYNC_BF16;
     const size_t pairs = CACHE_LINE / PAIR / size_of(dtype);
@@ -211,41 +153,60 @@ SPECIALISED void sum_line(gradsync_dtype dtype, gs_terms terms, gs_terms results
                    (pair){line[0], line[1]});
 }
 
-/* Four streams are enough to keep the processor's own prefetching busy, so two terms go through
- * both of their halves at once. */
-SPECIALISED void sum_uncached_as(gradsync_dtype dtype, gs_terms terms, gs_terms results,
-                                 vector_scale scale, const gs_scale *clip, size_t count) {
-    const size_t line = CACHE_LINE / size_of(dtype), streams = terms.count <= 2 ? 2 : 1;
-    const size_t length = count / streams / line * line;
-    vector_scale clip_by = clip ? broadcast_scale(clip) : scale;
-    for (size_t i = 0; i < length; i += line)
-        for (size_t stream = 0; stream < streams; stream++)
-            sum_line(dtype, terms, results, &scale, clip ? &clip_by : NULL, stream * length + i);
-    for (size_t i = streams * length; i < count; i += WIDTH) {
-        int part = (int)gs_min(WIDTH, count - i);
-        sum_part(dtype, terms, &scale, (void *)results.arrays[0], NULL, i, part);
-        __m256 result = load_part(dtype, results.arrays[0], i, part);
-        result = clip ? rescale(result, &clip_by) : result;
-        for (int each = 0; each < results.count; each++)
-            store_part(dtype, (void *)results.arrays[each], i, part, result);
-    }
+SPECIALISED void sum_part(gradsync_dtype dtype, gs_terms terms, gs_results results,
+                          const vector_scale *scale, const vector_scale *clip, size_t first,
+                          int count) {
+    __m256 total = load_part(dtype, terms.arrays[0], first, count);
+    for (int term = 1; term < terms.count; term++)
+        total = _mm256_add_ps(total, load_part(dtype, terms.arrays[term], first, count));
+    total = rescale(total, scale);
+    if (clip)
+        total = rescale(dtype == GRADSYNC_F32 ? total : widen(dtype, narrow(dtype, total)), clip);
+    for (int i = 0; i < results.count; i++)
+        store_part(dtype, results.arrays[i], first, count, total);
 }
 
-static void sum_uncached(const gs_terms *terms, const gs_scale *scale, const gs_scale *clip,
-                         void *to, size_t count) {
-    gs_terms one = {(const void *[]){to}, 1, terms->dtype};
+/* The result usually replaces a term, so the terms are fetched for writing. */
+SPECIALISED void prefetch_terms(gs_terms terms, size_t byte) {
+    for (int term = 0; term < terms.count; term++)
+        prefetch(terms.arrays[term], byte, true);
+}
+
+SPECIALISED void sum_as(gradsync_dtype dtype, gs_terms terms, gs_results results,
+                        vector_scale scale, const gs_scale *clip, size_t count) {
+    const size_t size = size_of(dtype), line = CACHE_LINE / size;
+    const size_t streams = terms.count <= 2 ? STREAMS_OF_TWO_TERMS : 1;
+    const size_t length = stream_bytes(count * size, streams) / size;
+    const vector_scale clip_scale = clip ? broadcast_scale(clip) : scale;
+    const vector_scale *clip_by = clip ? &clip_scale : NULL;
+    for (size_t i = 0; i < length; i += line)
+        for (size_t stream = 0; stream < streams; stream++)
+            sum_line(dtype, terms, results, &scale, clip_by, stream * length + i);
+    size_t i = streams * length;
+    for (; i + line <= count; i += line) {
+        prefetch_terms(terms, i * size);
+        sum_line(dtype, terms, results, &scale, clip_by, i);
+    }
+    prefetch_terms(terms, i * size);
+    for (; i < count; i += WIDTH)
+        sum_part(dtype, terms, results, &scale, clip_by, i, (int)gs_min(WIDTH, count - i));
+}
+
+static void sum(const gs_terms *terms, const gs_scale *scale, const gs_scale *clip,
+                const gs_results *results, size_t count) {
     vector_scale by = broadcast_scale(scale);
     if (terms->dtype == GRADSYNC_F64) {
-        gs_portable_kernels.sum_uncached(terms, scale, clip, to, count);
-    } else if (terms->count == 2) {
+        gs_portable_kernels.sum(terms, scale, clip, results, count);
+    } else if (terms->count == 2 && results->count <= 2) {
+        /* With constant counts, the pointers stay in registers. */
         gs_terms two = {(const void *[]){terms->arrays[0], terms->arrays[1]}, 2, terms->dtype};
-        if (to)
-            SPECIALISE(dtype, two.dtype, sum_uncached_as(dtype, two, one, by, clip, count));
+        void *to[] = {results->arrays[0], results->arrays[results->count - 1]};
+        if (results->count == 1)
+            SPECIALISE(dtype, two.dtype, sum_as(dtype, two, (gs_results){to, 1}, by, clip, count));
         else
-            SPECIALISE(dtype, two.dtype, sum_uncached_as(dtype, two, two, by, clip, count));
+            SPECIALISE(dtype, two.dtype, sum_as(dtype, two, (gs_results){to, 2}, by, clip, count));
     } else {
-        SPECIALISE(dtype, terms->dtype,
-                   sum_uncached_as(dtype, *terms, to ? one : *terms, by, clip, count));
+        SPECIALISE(dtype, terms->dtype, sum_as(dtype, *terms, *results, by, clip, count));
     }
 }
 
@@ -319,4 +280,4 @@ static double tile_squares(gradsync_dtype dtype, const void *tile, size_t count)
     return total;
 }
 
-const gs_kernels gs_avx2_kernels = {copy, convert, sum, sum_uncached, tile_squares};
+const gs_kernels gs_avx2_kernels = {copy, convert, sum, tile_squares};

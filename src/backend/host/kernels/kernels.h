@@ -21,19 +21,21 @@ typedef struct gs_terms {
     gradsync_dtype dtype;
 } gs_terms;
 
+typedef struct gs_results {
+    void *const *arrays;
+    int count;
+} gs_results;
+
 typedef struct gs_kernels {
     void (*copy)(void *to, const void *from, size_t bytes, bool will_write_source);
     /* to = round(scale(from + held)). `held` is an accumulator, in the type of the sums, or NULL.
      */
     void (*convert)(const gs_cast *cast, void *to, const void *from, const void *held,
                     size_t count);
-    /* to = round(scale(sum of the terms)), and `also_to` gets a copy unless it is NULL. */
-    void (*sum)(const gs_terms *terms, const gs_scale *scale, void *to, void *also_to,
-                size_t count);
-    /* The sum for terms that are in no cache: round(scale(sum)), and then round(clip(that)) unless
-     * `clip` is NULL. It goes to `to`, or if that is NULL replaces every term. */
-    void (*sum_uncached)(const gs_terms *terms, const gs_scale *scale, const gs_scale *clip,
-                         void *to, size_t count);
+    /* Each of `results` gets round(scale(sum of the terms)), or round(clip(that)) unless `clip` is
+     * NULL. */
+    void (*sum)(const gs_terms *terms, const gs_scale *scale, const gs_scale *clip,
+                const gs_results *results, size_t count);
     /* The sum of squares of one tile, of 1 to GS_TILE elements, as model/norm.h defines it. */
     double (*tile_squares)(gradsync_dtype dtype, const void *tile, size_t count);
 } gs_kernels;

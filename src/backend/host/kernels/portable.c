@@ -81,41 +81,24 @@ static void convert(const gs_cast *cast, void *to, const void *from, const void 
     }
 }
 
-static void sum_block(block *values, const gs_terms *terms, gs_scale scale, size_t first,
-                      size_t count) {
-    load(values, terms->dtype, terms->arrays[0], first, count);
-    for (int term = 1; term < terms->count; term++)
-        add(values, terms->dtype, terms->arrays[term], first, count);
-    rescale(values, terms->dtype, scale, count);
-}
-
-static void sum(const gs_terms *terms, const gs_scale *scale, void *to, void *also_to,
-                size_t total) {
-    block values;
-    for (size_t first = 0; first < total; first += BLOCK) {
-        size_t count = gs_min(BLOCK, total - first);
-        sum_block(&values, terms, *scale, first, count);
-        store(&values, terms->dtype, to, first, count);
-        if (also_to)
-            store(&values, terms->dtype, also_to, first, count);
-    }
-}
-
-static void sum_uncached(const gs_terms *terms, const gs_scale *scale, const gs_scale *clip,
-                         void *to, size_t total) {
+static void sum(const gs_terms *terms, const gs_scale *scale, const gs_scale *clip,
+                const gs_results *results, size_t total) {
     block values, rounded;
+    size_t size = gs_dtype_size(terms->dtype);
     for (size_t first = 0; first < total; first += BLOCK) {
         size_t count = gs_min(BLOCK, total - first);
-        sum_block(&values, terms, *scale, first, count);
+        load(&values, terms->dtype, terms->arrays[0], first, count);
+        for (int term = 1; term < terms->count; term++)
+            add(&values, terms->dtype, terms->arrays[term], first, count);
+        rescale(&values, terms->dtype, *scale, count);
         if (clip) {
             store(&values, terms->dtype, &rounded, 0, count);
             load(&values, terms->dtype, &rounded, 0, count);
             rescale(&values, terms->dtype, *clip, count);
         }
         store(&values, terms->dtype, &rounded, 0, count);
-        size_t size = gs_dtype_size(terms->dtype);
-        for (int term = 0; term < (to ? 1 : terms->count); term++)
-            memcpy((char *)(to ? to : terms->arrays[term]) + first * size, &rounded, count * size);
+        for (int result = 0; result < results->count; result++)
+            memcpy((char *)results->arrays[result] + first * size, &rounded, count * size);
     }
 }
 
@@ -146,4 +129,4 @@ static double tile_squares(gradsync_dtype dtype, const void *tile, size_t total)
     return width ? add_in_pairs(columns, width) : 0;
 }
 
-const gs_kernels gs_portable_kernels = {copy, convert, sum, sum_uncached, tile_squares};
+const gs_kernels gs_portable_kernels = {copy, convert, sum, tile_squares};
