@@ -20,7 +20,7 @@ enum {
 
 /* Sets the last error. Control characters become '?'. An argument may be gradsync_last_error()
  * itself. */
-void gs_set_error(const char *format, ...) GS_PRINTF(1);
+__attribute__((cold)) void gs_set_error(const char *format, ...) GS_PRINTF(1);
 
 /* Copies the thread's last error, so that it can outlast later calls or reach another thread. */
 void gs_save_error(char message[GS_MESSAGE_SIZE]);

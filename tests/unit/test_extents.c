@@ -9,7 +9,7 @@ Test(extents, overlap_by_one_byte_but_not_by_touching) {
     gs_extent nodes[3] = {0};
     gs_extents set = {.nodes = nodes};
     size_t id = 0;
-    gs_extents_insert(&set, 2, at(100), 10);
+    cr_assert(gs_extents_insert(&set, 2, at(100), 10, &id));
     cr_assert(!gs_extents_find_overlap(&set, at(90), 10, &id));
     cr_assert(!gs_extents_find_overlap(&set, at(110), 10, &id));
     cr_assert(gs_extents_find_overlap(&set, at(90), 11, &id) && id == 2);
@@ -35,7 +35,7 @@ Test(extents, agree_with_a_map_of_bytes_through_random_changes) {
         gs_extents_remove(&set, id);
         for (size_t byte = 0; byte < COUNT(owners); byte++)
             owners[byte] = owners[byte] == id + 1 ? 0 : owners[byte];
-        bool overlaps = gs_extents_find_overlap(&set, at(begin), bytes, &found);
+        bool overlaps = !gs_extents_insert(&set, id, at(begin), bytes, &found);
         bool taken = false, taken_by_found = false;
         for (size_t byte = begin; byte < begin + bytes; byte++) {
             taken |= owners[byte] != 0;
@@ -43,8 +43,7 @@ Test(extents, agree_with_a_map_of_bytes_through_random_changes) {
             owners[byte] = overlaps ? owners[byte] : id + 1;
         }
         cr_assert(overlaps ? taken_by_found : !taken, "turn %d", turn);
-        if (!overlaps)
-            gs_extents_insert(&set, id, at(begin), bytes);
+
         cr_assert_eq(gs_extents_contain(&set, id), !overlaps);
     }
 }
@@ -60,8 +59,8 @@ static size_t depth(const gs_extents *set, uint32_t link) {
 Test(extents, stay_shallow_when_addresses_follow_the_ids) {
     static gs_extent nodes[100000];
     gs_extents set = {.nodes = nodes};
-    for (size_t id = 0; id < COUNT(nodes); id++)
-        gs_extents_insert(&set, id, at(16 + 16 * id), 16);
+    for (size_t id = 0, other; id < COUNT(nodes); id++)
+        cr_assert(gs_extents_insert(&set, id, at(16 + 16 * id), 16, &other));
     cr_assert_lt(depth(&set, set.root), 60);
     for (size_t id = 0; id < COUNT(nodes); id += 2)
         gs_extents_remove(&set, id);

@@ -81,15 +81,6 @@ gradsync_status gs_group_propagate_and_drain(const gradsync_group *group, gradsy
     return status;
 }
 
-gradsync_status gs_group_is_capturing(const gradsync_group *group, gradsync_stream stream,
-                                      bool *capturing) {
-    gs_backend *backend = gs_backend_of(group);
-    *capturing = false;
-    if (!backend->ops->is_capturing)
-        return GRADSYNC_OK;
-    return gs_group_propagate(group, backend->ops->is_capturing(backend, stream, capturing));
-}
-
 gradsync_status gs_group_wait(const gradsync_group *group) {
     gs_backend *backend = gs_backend_of(group);
     if (backend->ops->wait)

@@ -70,8 +70,15 @@ static inline gradsync_status gs_group_propagate(const gradsync_group *group,
 gradsync_status gs_group_propagate_and_drain(const gradsync_group *group, gradsync_status status,
                                              gradsync_stream stream);
 
-gradsync_status gs_group_is_capturing(const gradsync_group *group, gradsync_stream stream,
-                                      bool *capturing);
+static inline gradsync_status gs_group_is_capturing(const gradsync_group *group,
+                                                    gradsync_stream stream, bool *capturing) {
+    gs_backend *backend = gs_backend_of(group);
+    *capturing = false;
+    if (!backend->ops->is_capturing)
+        return GRADSYNC_OK;
+    return gs_group_propagate(group, backend->ops->is_capturing(backend, stream, capturing));
+}
+
 /* Blocks until this rank's queued work is done, or the group fails. */
 gradsync_status gs_group_wait(const gradsync_group *group);
 

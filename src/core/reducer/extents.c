@@ -33,11 +33,9 @@ static inline gap find_gap(const gs_extents *set, uintptr_t address) {
     return found;
 }
 
-bool gs_extents_find_overlap(gs_extents *set, const void *data, size_t bytes, size_t *id) {
-    uintptr_t begin = (uintptr_t)data;
-    gap found = find_gap(set, begin);
+static inline bool overlaps_an_end(const gs_extents *set, gap found, uintptr_t begin, size_t bytes,
+                                   size_t *id) {
     uint32_t below = found.ends[0], above = found.ends[1];
-    set->recent = below ? below : above;
     if (below && node(set, below)->end > begin)
         *id = below - 1;
     else if (above && node(set, above)->begin < begin + bytes)
@@ -45,6 +43,10 @@ bool gs_extents_find_overlap(gs_extents *set, const void *data, size_t bytes, si
     else
         return false;
     return true;
+}
+
+bool gs_extents_find_overlap(const gs_extents *set, const void *data, size_t bytes, size_t *id) {
+    return overlaps_an_end(set, find_gap(set, (uintptr_t)data), (uintptr_t)data, bytes, id);
 }
 
 /* Puts `link`, which may be 0, where `old` hangs in the tree. */
@@ -72,9 +74,12 @@ static inline void lift(gs_extents *set, uint32_t link) {
     node(set, parent)->parent = link;
 }
 
-void gs_extents_insert(gs_extents *set, size_t id, const void *data, size_t bytes) {
+bool gs_extents_insert(gs_extents *set, size_t id, const void *data, size_t bytes,
+                       size_t *overlapped) {
     uint32_t link = (uint32_t)id + 1;
     gap found = find_gap(set, (uintptr_t)data);
+    if (overlaps_an_end(set, found, (uintptr_t)data, bytes, overlapped))
+        return false;
     gs_extent *added = node(set, link);
     *added = (gs_extent){.begin = (uintptr_t)data,
                          .end = (uintptr_t)data + bytes,
@@ -96,6 +101,7 @@ void gs_extents_insert(gs_extents *set, size_t id, const void *data, size_t byte
     while (added->parent && added->priority > node(set, added->parent)->priority)
         lift(set, link);
     set->recent = link;
+    return true;
 }
 
 void gs_extents_remove(gs_extents *set, size_t id) {

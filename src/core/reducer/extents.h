@@ -25,9 +25,10 @@ static inline bool gs_extents_contain(const gs_extents *set, size_t id) {
     return set->nodes[id].end != 0;
 }
 
-bool gs_extents_find_overlap(gs_extents *set, const void *data, size_t bytes, size_t *id);
-/* The range is not empty and overlaps none in the set. */
-void gs_extents_insert(gs_extents *set, size_t id, const void *data, size_t bytes);
+bool gs_extents_find_overlap(const gs_extents *set, const void *data, size_t bytes, size_t *id);
+/* The range is not empty. Returns false, and changes nothing, if it overlaps one in the set. */
+bool gs_extents_insert(gs_extents *set, size_t id, const void *data, size_t bytes,
+                       size_t *overlapped);
 /* Does nothing if the id is not in the set. */
 void gs_extents_remove(gs_extents *set, size_t id);
 

@@ -113,14 +113,44 @@ gradsync_status gs_reducer_propagate(const gradsync_reducer *reducer, gradsync_s
 gradsync_status gs_reducer_wait(const gradsync_reducer *reducer);
 
 /* Refuses a NULL reducer, and repeats the failure of its group or its model_group. */
-gradsync_status gs_reducer_check(const gradsync_reducer *reducer);
-gradsync_status gs_reducer_check_committed(const gradsync_reducer *reducer, const char *call);
+static inline gradsync_status gs_reducer_check(const gradsync_reducer *reducer) {
+    if (!reducer)
+        return gs_error(GRADSYNC_ERR_ARGUMENT, "reducer is NULL");
+    gradsync_status status = gs_group_check(reducer->group);
+    return reducer->layout.options.model_group ? gs_reducer_propagate(reducer, status) : status;
+}
+
+static inline gradsync_status gs_reducer_check_committed(const gradsync_reducer *reducer,
+                                                         const char *call) {
+    GS_TRY(gs_reducer_check(reducer));
+    if (!reducer->committed)
+        return gs_error(GRADSYNC_ERR_ORDER, "%s must come after gradsync_reducer_commit", call);
+    return GRADSYNC_OK;
+}
+
 /* The reducer must be committed, and no step of the group under way. */
 gradsync_status gs_reducer_check_between_steps(const gradsync_reducer *reducer, const char *call);
-gradsync_status gs_reducer_check_id(const gradsync_reducer *reducer, size_t id);
+static inline gradsync_status gs_reducer_check_id(const gradsync_reducer *reducer, size_t id) {
+    if (id >= reducer->layout.num_tensors)
+        return gs_error(GRADSYNC_ERR_ARGUMENT,
+                        "there is no tensor with id %zu; the reducer has %zu", id,
+                        reducer->layout.num_tensors);
+    return GRADSYNC_OK;
+}
+
 /* An empty range may start at the end. */
-gradsync_status gs_reducer_check_ids(const gradsync_reducer *reducer, size_t first_id,
-                                     size_t count);
+static inline gradsync_status gs_reducer_check_ids(const gradsync_reducer *reducer, size_t first_id,
+                                                   size_t count) {
+    size_t total = reducer->layout.num_tensors;
+    if (count > 0 || first_id > total)
+        GS_TRY(gs_reducer_check_id(reducer, first_id));
+    if (count > total - first_id)
+        return gs_error(GRADSYNC_ERR_ARGUMENT,
+                        "count is %zu from id %zu, but the reducer has %zu tensors", count,
+                        first_id, total);
+    return GRADSYNC_OK;
+}
+
 gradsync_status gs_reducer_check_bucket(const gradsync_reducer *reducer, size_t index);
 
 #endif

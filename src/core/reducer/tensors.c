@@ -136,7 +136,8 @@ gradsync_status gradsync_reducer_add(gradsync_reducer *reducer, const char *name
     reducer->total_bytes += gs_tensor_bytes(tensor);
     /* With separate shards, tensors may take turns in their memory. */
     if (reducer->sources[id].data && !reducer->layout.options.separate_shards)
-        gs_extents_insert(&reducer->extents, node_of(id, false), data, gs_tensor_bytes(tensor));
+        (void)gs_extents_insert(&reducer->extents, node_of(id, false), data,
+                                gs_tensor_bytes(tensor), &(size_t){0});
     return GRADSYNC_OK;
 }
 
@@ -258,12 +259,11 @@ static gradsync_status claim(gradsync_reducer *reducer, gs_index_range ids, bool
                 GRADSYNC_ERR_ORDER,
                 "%stensor \"%s\" is unbound; give it an address with gradsync_reducer_bind%s",
                 shards ? "the shard of " : "", name, shards ? "_shard" : "");
-        while (gs_extents_find_overlap(extents, data, bytes, &other)) {
+        while (!gs_extents_insert(extents, node, data, bytes, &other)) {
             if (is_in_use(reducer, other, ids))
                 return refuse_overlap(reducer, name, shards, other);
             gs_extents_remove(extents, other);
         }
-        gs_extents_insert(extents, node, data, bytes);
     }
     return GRADSYNC_OK;
 }

@@ -25,18 +25,6 @@ static void publish_failure(void *argument) {
         gs_cuda_family_publish_failure(group->relative.family);
 }
 
-gradsync_status gs_cuda_enter(gs_cuda_group *group, gs_context_guard_kind kind,
-                              gs_context_guard *guard) {
-    pthread_mutex_lock(&group->in_use);
-    return gs_context_guard_begin(&group->context, kind, guard);
-}
-
-gradsync_status gs_cuda_leave(gs_cuda_group *group, gs_context_guard *guard,
-                              gradsync_status status) {
-    pthread_mutex_unlock(&group->in_use);
-    return gs_context_guard_end(guard, status);
-}
-
 static bool may_use_nccl_stream(gs_cuda_group *group) {
     return !group->comm.is_launching || gs_watchdog_await_abort(&group->watchdog);
 }

@@ -54,10 +54,17 @@ static inline gs_cuda_group *gs_group_of(gs_backend *backend) {
 }
 
 /* These two enclose each entry of the backend's table. Leave even if entering fails. */
-gradsync_status gs_cuda_enter(gs_cuda_group *group, gs_context_guard_kind kind,
-                              gs_context_guard *guard);
-gradsync_status gs_cuda_leave(gs_cuda_group *group, gs_context_guard *guard,
-                              gradsync_status status);
+static inline gradsync_status gs_cuda_enter(gs_cuda_group *group, gs_context_guard_kind kind,
+                                            gs_context_guard *guard) {
+    pthread_mutex_lock(&group->in_use);
+    return gs_context_guard_begin(&group->context, kind, guard);
+}
+
+static inline gradsync_status gs_cuda_leave(gs_cuda_group *group, gs_context_guard *guard,
+                                            gradsync_status status) {
+    pthread_mutex_unlock(&group->in_use);
+    return gs_context_guard_end(guard, status);
+}
 
 gradsync_status gs_cuda_open(const gs_backend_request *request, gs_backend **backend);
 void gs_cuda_start_closing(gs_backend *backend);

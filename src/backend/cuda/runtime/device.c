@@ -178,10 +178,9 @@ gradsync_status gs_context_find(gs_context *context) {
     return driver_status(context->get_current(&context->handle), "cuCtxGetCurrent");
 }
 
-gradsync_status gs_context_guard_begin(const gs_context *context, gs_context_guard_kind kind,
-                                       gs_context_guard *guard) {
+gradsync_status gs_context_switch(const gs_context *context, gs_context_guard_kind kind,
+                                  gs_context_guard *guard) {
     CUcontext current = NULL;
-    *guard = (gs_context_guard){.mode = cudaStreamCaptureModeRelaxed};
     GS_TRY(driver_status(context->get_current(&current), "cuCtxGetCurrent"));
     if (current != context->handle) {
         GS_TRY(driver_status(context->push(context->handle), "cuCtxPushCurrent"));
@@ -194,7 +193,7 @@ gradsync_status gs_context_guard_begin(const gs_context *context, gs_context_gua
     return GRADSYNC_OK;
 }
 
-gradsync_status gs_context_guard_end(gs_context_guard *guard, gradsync_status status) {
+gradsync_status gs_context_restore(gs_context_guard *guard, gradsync_status status) {
     CUcontext ours;
     cudaError_t error =
         guard->relaxed ? cudaThreadExchangeStreamCaptureMode(&guard->mode) : cudaSuccess;

@@ -8,7 +8,7 @@
 #include <cuda_runtime_api.h>
 
 /* `call` is the text of the call, whose name goes into the message. */
-gradsync_status gs_cuda_failure(cudaError_t error, const char *call);
+__attribute__((cold)) gradsync_status gs_cuda_failure(cudaError_t error, const char *call);
 
 static inline gradsync_status gs_cuda_status(cudaError_t error, const char *call) {
     return error == cudaSuccess ? GRADSYNC_OK : gs_cuda_failure(error, call);
@@ -53,9 +53,26 @@ typedef struct gs_context_guard {
     enum cudaStreamCaptureMode mode;
 } gs_context_guard;
 
-gradsync_status gs_context_guard_begin(const gs_context *context, gs_context_guard_kind kind,
-                                       gs_context_guard *guard);
+/* The guard's slow paths. Every tensor's calls pass through it, mostly with nothing to switch. */
+gradsync_status gs_context_switch(const gs_context *context, gs_context_guard_kind kind,
+                                  gs_context_guard *guard);
+gradsync_status gs_context_restore(gs_context_guard *guard, gradsync_status status);
+
+static inline gradsync_status gs_context_guard_begin(const gs_context *context,
+                                                     gs_context_guard_kind kind,
+                                                     gs_context_guard *guard) {
+    CUcontext current;
+    *guard = (gs_context_guard){.mode = cudaStreamCaptureModeRelaxed};
+    if (kind == GS_GUARD_FOR_QUEUEING && context->get_current(&current) == CUDA_SUCCESS &&
+        current == context->handle)
+        return GRADSYNC_OK;
+    return gs_context_switch(context, kind, guard);
+}
+
 /* Returns `status`, unless that is OK and ending fails. */
-gradsync_status gs_context_guard_end(gs_context_guard *guard, gradsync_status status);
+static inline gradsync_status gs_context_guard_end(gs_context_guard *guard,
+                                                   gradsync_status status) {
+    return guard->pop || guard->relaxed ? gs_context_restore(guard, status) : status;
+}
 
 #endif
