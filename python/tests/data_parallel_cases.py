@@ -388,5 +388,25 @@ def case_buffers_are_ddps() -> None:
     dist.destroy_process_group()
 
 
+def case_buffers_of_every_kind_come_from_rank_0() -> None:
+    def buffers_of(rank: int) -> dict[str, torch.Tensor]:
+        values = torch.arange(12.0, device=DEVICE) + rank
+        return {
+            "empty": values[:0].clone(),
+            "transposed": values.clone().view(3, 4).t(),
+            "flags": values % 2 == 0,
+            "fills_a_batch": values.repeat(1 << 20),
+            "counter": values[0].long(),
+            "conjugate": (values * 1j).conj(),
+            "with_gaps": values.clone()[::2],
+        }
+
+    module = mlp()
+    for name, buffer in buffers_of(RANK).items():
+        module.register_buffer(name, buffer)
+    wrap(module)
+    assert_close(dict(module.named_buffers()), buffers_of(0), rtol=0, atol=0)
+
+
 if __name__ == "__main__":
     main(globals(), gc.collect)

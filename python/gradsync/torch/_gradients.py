@@ -27,9 +27,14 @@ def form_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.device
 
 
-def _element_order(tensor: torch.Tensor) -> list[int]:
+def _element_order(strides: tuple[int, ...], shape: torch.Size) -> list[int]:
     """The strides that matter: that of a dimension of size 1 is arbitrary."""
-    return [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+    return [step for step, size in zip(strides, shape, strict=True) if size > 1]
+
+
+def _lies_as(tensor: torch.Tensor, strides: tuple[int, ...]) -> bool:
+    own, shape = tensor.stride(), tensor.shape
+    return own == strides or _element_order(own, shape) == _element_order(strides, shape)
 
 
 @dataclass(eq=False)
@@ -40,7 +45,7 @@ class Slot:
     parameter: torch.Tensor
     id: int = -1
     form: tuple[Any, ...] = ()
-    order: list[int] | None = None  # of its gradient's elements
+    strides: tuple[int, ...] = ()  # of its gradient
     hook: Any = None
     overlaps: bool = True  # false once a nested backward pass has accumulated into it
     bound: torch.Tensor | None = None  # keeps alive the memory that the library is working on
@@ -71,9 +76,10 @@ class Gradients:
         if dtype not in DTYPE_CODES:
             raise Error(f"{slot.name} is of {dtype}, which cannot be reduced", "UNSUPPORTED")
         like = torch.empty_like(parameter, device="meta")
-        slot.form, slot.order = form_of(parameter), _element_order(like)
+        slot.form, slot.strides = form_of(parameter), like.stride()
         # Commit compares names, so this makes it compare shapes and memory formats too.
-        label = f"{slot.name} {list(like.shape)} by {slot.order}".encode()
+        order = _element_order(slot.strides, like.shape)
+        label = f"{slot.name} {list(like.shape)} by {order}".encode()
         count = like.nbytes // dtype.itemsize
         self.reducer.call(library.gradsync_reducer_add, label, None, count, DTYPE_CODES[dtype])
         if like.dim() >= 2 and count > 0 and like.stride(0) * len(like) == like.numel():
@@ -97,7 +103,7 @@ class Gradients:
         # Autograd may adopt memory that another gradient, or the rest of backward, still reads.
         # Reducing that in place would spoil both. A view is the caller's own arrangement.
         elif grad is not None and (
-            _element_order(grad) != slot.order
+            not _lies_as(grad, slot.strides)
             or grad.is_conj()
             or grad.is_neg()
             or not (grad._is_view() or _storage_users(grad) == _ONE_USER)

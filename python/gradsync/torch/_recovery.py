@@ -10,10 +10,24 @@ import torch
 from gradsync import _native
 from gradsync._group import Group
 from gradsync._native import DTYPES, Error, library
-from gradsync.torch._tensors import bytes_of, current_stream, handle_of, write_bytes
+from gradsync.torch._tensors import current_stream, handle_of
 
 # All ranks must list the same sizes, so whatever is no tensor is pickled into this many bytes.
 _OTHER_BYTES = 1 << 20
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements in their logical order: a view if they lie so, or else a copy."""
+    dense = tensor.resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def _write_bytes(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    """The inverse of _bytes_of."""
+    if source.data_ptr() == tensor.data_ptr() or tensor.numel() == 0:
+        return
+    aligned = source.clone() if source.storage_offset() % tensor.element_size() else source
+    tensor.copy_(aligned.view(tensor.dtype).view(tensor.shape))
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -74,7 +88,7 @@ def _load_other_state(holder: Any, other: Any) -> None:
 
 
 def _transfer(group: Group, device: torch.device, named: list[tuple[str, torch.Tensor]]) -> None:
-    flats = [bytes_of(tensor.data) for _, tensor in named]
+    flats = [_bytes_of(tensor.data) for _, tensor in named]
     table = (_native.Tensor * len(named))()
     for entry, (name, _), flat in zip(table, named, flats, strict=True):
         entry.struct_size, entry.name = ctypes.sizeof(entry), name.encode()
@@ -83,7 +97,7 @@ def _transfer(group: Group, device: torch.device, named: list[tuple[str, torch.T
     stream = handle_of(current_stream(device))
     group._call(library.gradsync_group_recover, table, len(table), stream, None)
     for (_, tensor), flat in zip(named, flats, strict=True):
-        write_bytes(tensor.data, flat)
+        _write_bytes(tensor.data, flat)
 
 
 def recover(

@@ -1,10 +1,11 @@
 """What the library needs to know of PyTorch's tensors, devices and streams."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch._utils import _unflatten_dense_tensors
 
 from gradsync._group import Group
 from gradsync._native import DTYPES, Error, library
@@ -17,7 +18,7 @@ DTYPE_CODES = {
     torch.int32: DTYPES["i32"],
     torch.int64: DTYPES["i64"],
 }
-_COALESCED_BYTES = 32 << 20
+_BATCH_BYTES = 32 << 20
 
 
 def current_stream(device: torch.device) -> Any:
@@ -56,42 +57,34 @@ def check_plain(name: str, tensor: torch.Tensor) -> None:
         raise Error(f"{name} is {kind}, which gradsync does not support", "UNSUPPORTED")
 
 
-def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The elements in their logical order: a view if they lie so, or else a copy."""
-    dense = tensor.resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-
-
-def write_bytes(tensor: torch.Tensor, source: torch.Tensor) -> None:
-    """The inverse of bytes_of."""
-    if source.data_ptr() == tensor.data_ptr() or tensor.numel() == 0:
-        return
-    aligned = source.clone() if source.storage_offset() % tensor.element_size() else source
-    tensor.copy_(aligned.view(tensor.dtype).view(tensor.shape))
+def _batches(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """Small tensors of one type and device share a batch."""
+    kinds: dict[Any, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        # Writing through `data` leaves valid the graphs that have saved the tensor.
+        kinds.setdefault((tensor.dtype, tensor.device), []).append(tensor.data)
+    for alike in kinds.values():
+        first = size = 0
+        for index, tensor in enumerate(alike):
+            if size and size + tensor.nbytes > _BATCH_BYTES:
+                yield alike[first:index]
+                first, size = index, 0
+            size += tensor.nbytes
+        yield alike[first:]
 
 
 def broadcast(group: Group, device: torch.device, tensors: Iterable[torch.Tensor]) -> None:
-    """Gives every rank rank 0's values. Small tensors share a collective."""
+    """Gives every rank rank 0's values."""
     if group.num_workers == 1:
         return
-    batches: list[list[torch.Tensor]] = []
-    size = _COALESCED_BYTES
-    for tensor in tensors:
-        if size + tensor.nbytes >= _COALESCED_BYTES:
-            batches.append([])
-            size = 0
-        # Writing through `data` leaves valid the graphs that have saved the tensor.
-        batches[-1].append(tensor.data)
-        size += tensor.nbytes
     stream = handle_of(current_stream(device))
-    for batch in batches:
-        parts = [bytes_of(tensor.to(device)) for tensor in batch]
-        flat = torch.cat(parts) if len(parts) > 1 else parts[0]
+    for batch in _batches(tensors):
+        # On a GPU a failed collective leaves anything in this copy, which must not reach the model.
+        flat = torch.cat([tensor.flatten() for tensor in batch]).to(device)
         group._call(
             library.gradsync_broadcast, flat.data_ptr(), flat.nbytes, DTYPES["u8"], 0, stream
         )
-        # On a GPU a failed collective leaves anything in `flat`, which must not reach the model.
         group._call(library.gradsync_wait)
         if group.rank > 0:
-            for tensor, part in zip(batch, flat.split([t.nbytes for t in batch]), strict=True):
-                write_bytes(tensor, part)
+            for tensor, part in zip(batch, _unflatten_dense_tensors(flat, batch), strict=True):
+                tensor.copy_(part)
