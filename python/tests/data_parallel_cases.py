@@ -8,6 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -59,6 +60,10 @@ def check_steps(model: DataParallel, loss: Loss = squares, **tolerances: float) 
         assert_close(gradients(model), expected, **tolerances)
 
 
+def having_cores(count: int) -> Any:
+    return mock.patch("os.sched_getaffinity", return_value=set(range(count)))
+
+
 def wrap(module: nn.Module, **options: Any) -> DataParallel:
     return DataParallel(module, bucket_bytes=16, **options)
 
@@ -75,8 +80,7 @@ def case_construction_and_state_dict() -> None:
         copy.deepcopy(model)
 
 
-def case_gradients_leave_during_backward() -> None:
-    model = wrap(mlp())
+def leaves_during_backward(model: DataParallel) -> bool:
     check_steps(model)
     inputs = batch(3, 4).requires_grad_()
     statuses = []
@@ -84,7 +88,22 @@ def case_gradients_leave_during_backward() -> None:
     # A weight is refused, with ORDER, once a step has reported a tensor.
     inputs.register_hook(lambda _: statuses.append(library.gradsync_reducer_add_weight(reducer, 1)))
     model(inputs).sum().backward()
-    assert statuses == [2]
+    return {0: False, 2: True}[statuses[0]]
+
+
+def case_gradients_leave_during_backward() -> None:
+    assert leaves_during_backward(wrap(mlp()))
+
+
+def case_cpu_gradients_wait_if_no_core_is_spare() -> None:
+    with having_cores(2):
+        model = wrap(mlp())
+    assert leaves_during_backward(model) == (DEVICE.type == "cuda")
+
+
+def case_ranks_may_differ_in_spare_cores() -> None:
+    with having_cores(2 + RANK):
+        check_steps(wrap(mlp()))
 
 
 def case_no_sync_accumulates() -> None:
@@ -409,4 +428,5 @@ def case_buffers_of_every_kind_come_from_rank_0() -> None:
 
 
 if __name__ == "__main__":
-    main(globals(), gc.collect)
+    with having_cores(64):
+        main(globals(), gc.collect)

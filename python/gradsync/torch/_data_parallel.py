@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
@@ -36,6 +37,12 @@ def _place_in(process_group: Any, device: torch.device) -> tuple[bytes, int, int
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         dist.broadcast_object_list(sent, dist.get_global_rank(process_group, 0), process_group)
     return sent[0], rank, dist.get_world_size(process_group)
+
+
+def _overlap_pays(group: Group, device: torch.device) -> bool:
+    """With no spare core, an exchange on the CPU only interrupts backward and evicts its data."""
+    busy_cores = group.num_workers * torch.get_num_threads()
+    return device.type != "cpu" or bool(busy_cores < len(os.sched_getaffinity(0)))
 
 
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -100,6 +107,7 @@ class DataParallel(torch.nn.Module):
         self._buffers_are_due = self._synchronises = True
         place = _place_in(process_group, device)
         self._group = _tensors.join(device, place, timeout_s, min_workers=min_workers or 0)
+        self._overlaps = _overlap_pays(self._group, device)
         scaler = grad_scaler if grad_scaler is not None and grad_scaler.is_enabled() else None
         self._steps = Steps(self._group, device, scaler)
         self._slots: dict[int, Slot] = {}  # by the parameter's identity
@@ -197,7 +205,7 @@ class DataParallel(torch.nn.Module):
         program may switch it in every step.
         """
         slots = {
-            id(parameter): self._slots.get(id(parameter)) or Slot(name, parameter)
+            id(parameter): self._slots.get(id(parameter)) or Slot(name, parameter, self._overlaps)
             for name, parameter in self.module.named_parameters()
             if parameter.requires_grad or parameter.grad is not None or id(parameter) in self._slots
         }

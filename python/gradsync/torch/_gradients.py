@@ -43,11 +43,11 @@ class Slot:
 
     name: str
     parameter: torch.Tensor
+    overlaps: bool  # it leaves during backward, until a nested pass has accumulated into it
     id: int = -1
     form: tuple[Any, ...] = ()
     strides: tuple[int, ...] = ()  # of its gradient
     hook: Any = None
-    overlaps: bool = True  # false once a nested backward pass has accumulated into it
     bound: torch.Tensor | None = None  # keeps alive the memory that the library is working on
     absent: bool = False  # this rank has no gradient, and `bound` only receives the others'
     pending: torch.Tensor | None = None  # the gradient of the steps since the last exchange
