@@ -18,6 +18,6 @@ execute_process(COMMAND ${NM} --defined-only --extern-only ${ARCHIVE} OUTPUT_VAR
                 COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCHALL " T gs_[a-z0-9_]+" functions "${symbols}")
 string(REGEX REPLACE " T ([a-z0-9_]+);?" "__wrap_\\1 = \\1;\n" aliases "${functions}")
-string(REGEX REPLACE " T ([a-z0-9_]+);?" "--wrap=\\1\n" imports "${functions}")
+string(REGEX REPLACE " T ([a-z0-9_]+);?" "-Wl,--wrap=\\1\n" imports "${functions}")
 file(WRITE ${DIRECTORY}/aliases.ld "${aliases}")
 file(WRITE ${DIRECTORY}/imports.rsp "${imports}")

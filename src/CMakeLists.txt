@@ -35,7 +35,7 @@ set_target_properties(gradsync PROPERTIES
 
 # For programs that call private functions of the shared library, as the command does.
 add_library(gradsync_private INTERFACE)
-target_link_options(gradsync_private INTERFACE LINKER:@${imports})
+target_link_options(gradsync_private INTERFACE @${imports})
 target_link_libraries(gradsync_private INTERFACE gradsync gradsync_private_headers)
 
 # Adds every C file of these directories, which are relative to the caller's.

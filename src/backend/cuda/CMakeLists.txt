@@ -14,7 +14,7 @@ add_dependencies(gradsync_cuda gradsync)
 target_link_libraries(gradsync_cuda PRIVATE gradsync_cuda_objects $<TARGET_FILE:gradsync>)
 set(script ${CMAKE_CURRENT_BINARY_DIR}/module.map)
 file(CONFIGURE OUTPUT ${script} CONTENT "{ global: gradsync_cuda_module; local: *; };\n")
-target_link_options(gradsync_cuda PRIVATE LINKER:--version-script=${script} LINKER:@${imports})
+target_link_options(gradsync_cuda PRIVATE LINKER:--version-script=${script} @${imports})
 if(NOT GRADSYNC_SANITIZE) # clang leaves a sanitizer's symbols undefined
   target_link_options(gradsync_cuda PRIVATE LINKER:--no-undefined)
 endif()
