@@ -73,6 +73,13 @@ gradsync_status gs_window_attach(gs_window *window, const gs_channel *channel, b
     return status;
 }
 
+/* Writes a byte without changing it, even if another thread does. Clang would turn an atomic OR
+ * with 0 into a load. */
+static void rewrite(volatile atomic_uchar *byte) {
+    for (unsigned char seen = *byte; !atomic_compare_exchange_weak(byte, &seen, seen);) {
+    }
+}
+
 /* The file keeps its contents, because a peer that has not heard of the failure may still read
  * them, and must not find other values there. */
 void gs_window_cut_off(gs_window *window) {
@@ -84,7 +91,7 @@ void gs_window_cut_off(gs_window *window) {
     window->spare = NULL;
     /* A private page follows the file until it is first written. */
     for (size_t at = 0, page = page_bytes(); at < stride; at += page)
-        atomic_fetch_or_explicit((volatile atomic_uchar *)(data + at), 0, memory_order_relaxed);
+        rewrite((atomic_uchar *)(data + at));
 }
 
 void gs_host_deallocate(gs_backend *backend, gs_allocation *allocation) {
