@@ -24,10 +24,8 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def _write_bytes(tensor: torch.Tensor, source: torch.Tensor) -> None:
     """The inverse of _bytes_of."""
-    if source.data_ptr() == tensor.data_ptr() or tensor.numel() == 0:
-        return
-    aligned = source.clone() if source.storage_offset() % tensor.element_size() else source
-    tensor.copy_(aligned.view(tensor.dtype).view(tensor.shape))
+    if source.data_ptr() != tensor.data_ptr() and tensor.numel() > 0:
+        tensor.copy_(source.view(tensor.dtype).view(tensor.shape))
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

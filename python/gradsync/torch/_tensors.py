@@ -79,11 +79,11 @@ def broadcast(group: Group, device: torch.device, tensors: Iterable[torch.Tensor
         return
     stream = handle_of(current_stream(device))
     for batch in _batches(tensors):
-        # On a GPU a failed collective leaves anything in this copy, which must not reach the model.
         flat = torch.cat([tensor.flatten() for tensor in batch]).to(device)
         group._call(
             library.gradsync_broadcast, flat.data_ptr(), flat.nbytes, DTYPES["u8"], 0, stream
         )
+        # On a GPU a failed collective leaves anything in `flat`, which must not reach the model.
         group._call(library.gradsync_wait)
         if group.rank > 0:
             for tensor, part in zip(batch, _unflatten_dense_tensors(flat, batch), strict=True):

@@ -53,7 +53,7 @@ typedef struct gs_context_guard {
     enum cudaStreamCaptureMode mode;
 } gs_context_guard;
 
-/* The guard's slow paths. Every tensor's calls pass through it, mostly with nothing to switch. */
+/* The guard's slow paths. The rest is inline, since it runs three times for every tensor. */
 gradsync_status gs_context_switch(const gs_context *context, gs_context_guard_kind kind,
                                   gs_context_guard *guard);
 gradsync_status gs_context_restore(gs_context_guard *guard, gradsync_status status);
