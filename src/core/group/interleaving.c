@@ -16,10 +16,8 @@ static bool is_observed(const gs_interleaving *self, const gradsync_group *group
  * the first bucket are left out, since one replica may evaluate by itself between steps. */
 bool gs_interleaving_holds(gs_interleaving *self, const gradsync_group *group,
                            const size_t *unreported, size_t num_buckets) {
-    if (!shares_device(group))
-        return false;
-    if (self->compared_at == group->splits)
-        return self->ranks_differ;
+    if (!is_observed(self, group))
+        return shares_device(group) && self->ranks_differ;
     size_t before = self->complete_buckets;
     while (self->complete_buckets < num_buckets && unreported[self->complete_buckets] == 0)
         self->complete_buckets++;

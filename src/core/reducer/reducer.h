@@ -117,7 +117,7 @@ static inline gradsync_status gs_reducer_check(const gradsync_reducer *reducer) 
     if (!reducer)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "reducer is NULL");
     gradsync_status status = gs_group_check(reducer->group);
-    return reducer->layout.options.model_group ? gs_reducer_propagate(reducer, status) : status;
+    return gs_model_group(reducer) ? gs_reducer_propagate(reducer, status) : status;
 }
 
 static inline gradsync_status gs_reducer_check_committed(const gradsync_reducer *reducer,
