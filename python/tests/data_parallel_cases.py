@@ -88,7 +88,8 @@ def leaves_during_backward(model: DataParallel) -> bool:
     # A weight is refused, with ORDER, once a step has reported a tensor.
     inputs.register_hook(lambda _: statuses.append(library.gradsync_reducer_add_weight(reducer, 1)))
     model(inputs).sum().backward()
-    return {0: False, 2: True}[statuses[0]]
+    assert statuses in ([0], [2])
+    return statuses == [2]
 
 
 def case_gradients_leave_during_backward() -> None:

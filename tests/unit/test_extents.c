@@ -35,7 +35,7 @@ Test(extents, agree_with_a_map_of_bytes_through_random_changes) {
         gs_extents_remove(&set, id);
         for (size_t byte = 0; byte < COUNT(owners); byte++)
             owners[byte] = owners[byte] == id + 1 ? 0 : owners[byte];
-        bool overlaps = !gs_extents_insert(&set, id, at(begin), bytes, &found);
+        bool overlaps = gs_extents_find_overlap(&set, at(begin), bytes, &found);
         bool taken = false, taken_by_found = false;
         for (size_t byte = begin; byte < begin + bytes; byte++) {
             taken |= owners[byte] != 0;
@@ -43,7 +43,9 @@ Test(extents, agree_with_a_map_of_bytes_through_random_changes) {
             owners[byte] = overlaps ? owners[byte] : id + 1;
         }
         cr_assert(overlaps ? taken_by_found : !taken, "turn %d", turn);
-
+        size_t refused_by = IDS;
+        cr_assert_eq(gs_extents_insert(&set, id, at(begin), bytes, &refused_by), !overlaps);
+        cr_assert_eq(refused_by, found);
         cr_assert_eq(gs_extents_contain(&set, id), !overlaps);
     }
 }
