@@ -33,7 +33,7 @@ test-libtorch: ## Compare the LibTorch adapter with DDP (needs PyTorch)
 test-python: ## Install the Python package and test it (fetches PyTorch and distilgpt2)
 	@scripts/test-python
 
-test-nccl: ## Run the suite as old NCCLs, and load NVIDIA's own (downloads 700 MB)
+test-nccl: ## Run the suite as the oldest NCCL, and load NVIDIA's own (downloads 900 MB)
 	@scripts/test -L nccl
 
 test-safetensors: ## Exchange checkpoints with Python's safetensors (downloads a 47 MB model)

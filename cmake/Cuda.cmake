@@ -10,7 +10,7 @@ if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
   message(NOTICE "gradsync: no CUDA toolkit 12.1 or later; building the host-only library")
   return()
 endif()
-set(GRADSYNC_OLDEST_NCCL 2.19.1) # in 2.18 no other thread can abort a pending call
+set(GRADSYNC_OLDEST_NCCL 2.27.3) # after a failure, older ones can hang or crash the process
 find_package(NCCL ${GRADSYNC_OLDEST_NCCL})
 if(NOT NCCL_FOUND)
   message(NOTICE "gradsync: no NCCL ${GRADSYNC_OLDEST_NCCL} or later (set NCCL_ROOT); "
@@ -25,11 +25,6 @@ if(NOT Cublas_FOUND)
 endif()
 set(GRADSYNC_HAS_CUDA ON)
 
-# An older nccl.h hides ncclBfloat16 behind a macro that CUDA defines only for C++.
-if(NCCL_VERSION VERSION_LESS 2.24)
-  add_compile_options($<$<COMPILE_LANGUAGE:C>:-D__CUDA_BF16_TYPES_EXIST__>)
-endif()
-
 # For code that opens NVIDIA's libraries at run time: their headers, and where they were found.
 add_library(gradsync_nvidia_headers INTERFACE)
 target_include_directories(gradsync_nvidia_headers SYSTEM INTERFACE
@@ -39,11 +34,12 @@ cmake_path(GET NCCL_LIBRARY PARENT_PATH nccl_directory)
 cmake_path(GET CUBLAS_LIBRARY PARENT_PATH cublas_directory)
 string(REGEX REPLACE "(.+)\\.(.+)\\.(.+)" "\\1 * 10000 + \\2 * 100 + \\3" code
        ${GRADSYNC_OLDEST_NCCL})
-math(EXPR code ${code})
+math(EXPR GRADSYNC_OLDEST_NCCL_CODE ${code})
 target_compile_definitions(gradsync_nvidia_headers INTERFACE
   GRADSYNC_CUDA_MAJOR=${CUDAToolkit_VERSION_MAJOR} GRADSYNC_CUDART_DIRECTORY="${cudart_directory}"
   GRADSYNC_NCCL_DIRECTORY="${nccl_directory}" GRADSYNC_CUBLAS_DIRECTORY="${cublas_directory}"
-  GRADSYNC_OLDEST_NCCL="${GRADSYNC_OLDEST_NCCL}" GRADSYNC_OLDEST_NCCL_CODE=${code})
+  GRADSYNC_OLDEST_NCCL="${GRADSYNC_OLDEST_NCCL}"
+  GRADSYNC_OLDEST_NCCL_CODE=${GRADSYNC_OLDEST_NCCL_CODE})
 
 # Code for one major architecture also runs on its later minors, and the PTX on all the rest.
 set(architectures 75 80 90)

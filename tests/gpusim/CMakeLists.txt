@@ -27,7 +27,7 @@ add_stand_in(cudart ${major} libcudart.so.${major} "cuda*; __cuda*; gpusim_*; si
   cudart/event.c cudart/graph.c cudart/launch.c cudart/per_thread.c cudart/stream.c)
 add_stand_in(nccl 2 "" "nccl*"
   nccl/calls.c nccl/collective.c nccl/comm.c nccl/group.c nccl/kernel.c nccl/launch.c nccl/mesh.c
-  nccl/operators.c nccl/reduce.c nccl/register.c nccl/socket.c nccl/thread_job.c nccl/transfer.c)
+  nccl/operators.c nccl/reduce.c nccl/register.c nccl/socket.c nccl/transfer.c)
 add_stand_in(cublas ${major} libcublas.so.${major} "cublas*" cublas/cublas.c cublas/product.c)
 add_stand_in(cublasLt ${major} libcublasLt.so.${major} "cublasLt*" cublas/lt.c)
 target_link_libraries(gpusim_cudart PRIVATE gpusim_ptx)

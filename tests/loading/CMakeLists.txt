@@ -2,14 +2,11 @@ if(NOT GRADSYNC_HAS_CUDA)
   return()
 endif()
 
-# Runs the rank tests that match `filter` on gpusim, which plays NCCL of this version.
-function(add_version_test version name filter labels)
-  set(environment GRADSYNC_TEST_MEMORY=cuda ${GRADSYNC_GPUSIM_ENVIRONMENT})
-  string(REGEX REPLACE "(.+)\\.(.+)\\.(.)" "\\1\\20\\3" code ${version})
-  list(APPEND environment GPUSIM_NCCL_VERSION=${code})
-  if(version MATCHES "^2\\.22")
-    list(APPEND environment NCCL_RUNTIME_CONNECT=0)
-  endif()
+# Runs the rank tests that match `filter` on gpusim, which plays the oldest NCCL that gradsync takes.
+function(add_oldest_nccl_test name filter labels)
+  set(version ${GRADSYNC_OLDEST_NCCL})
+  set(environment GRADSYNC_TEST_MEMORY=cuda ${GRADSYNC_GPUSIM_ENVIRONMENT}
+                  GPUSIM_NCCL_VERSION=${GRADSYNC_OLDEST_NCCL_CODE})
   add_test(NAME nccl.${version}.${name} COMMAND test_ranks --jobs 3 --filter ${filter})
   set_tests_properties(nccl.${version}.${name} PROPERTIES
     ENVIRONMENT "${environment}" LABELS "gpusim;${labels}" TIMEOUT 3600)
@@ -18,10 +15,8 @@ endfunction()
 set(quick groups/with_a_thread* groups/two_at_once* compare/* graphs/replays_and_plain*
           failures/a_dead_rank_is_named* failures/abort_from_another* failures/the_survivors*)
 list(JOIN quick | quick)
-foreach(version 2.19.3 2.22.3 2.26.2)
-  add_version_test(${version} quick "@(${quick})" "")
-  add_version_test(${version} all "!(slow_*|host_*)" "large;nccl")
-endforeach()
+add_oldest_nccl_test(quick "@(${quick})" "")
+add_oldest_nccl_test(all "!(slow_*|host_*)" "large;nccl")
 
 # A sanitizer's run-time library must be the first that is loaded, and replaces dlopen().
 if(GRADSYNC_SANITIZE)

@@ -155,19 +155,20 @@ accepts() {
     LD_LIBRARY_PATH=$directory prints "$2 $directory/libnccl.so.2" "$programs/open_nccl"
 }
 
-test_real_nccl_2_19_is_accepted() {
-    accepts nvidia-nccl-cu12 2.19.3
+test_the_oldest_real_nccl_is_accepted() {
+    accepts nvidia-nccl-cu12 2.27.3
 }
 
 test_the_newest_real_nccl_is_accepted() {
     accepts nvidia-nccl-cu13 2.32.7
 }
 
-test_real_nccl_2_18_is_refused() {
+test_real_nccl_2_26_is_refused() {
     local directory
-    directory=$(wheel nvidia-nccl-cu12 2.18.3)/nvidia/nccl/lib
+    directory=$(wheel nvidia-nccl-cu12 2.26.2)/nvidia/nccl/lib
     LD_LIBRARY_PATH=$directory refuses "$programs/open_nccl" -- \
-        "$directory/libnccl.so.2 is version 2.18.3" "2.19.1 or later"
+        "$directory/libnccl.so.2 is version 2.26.2" "2.27.3 or later" \
+        "pip install 'nvidia-nccl-cu$CUDA_MAJOR>=2.27.3'"
 }
 
 # Makes ./toolkit, a CUDA toolkit without NCCL and cuBLAS, and lays its cuBLAS out as a wheel.
@@ -184,8 +185,8 @@ make_bare_toolkit() {
 
 test_builds_with_only_wheels_and_an_old_header() {
     local too_old nccl
-    too_old=$(wheel nvidia-nccl-cu12 2.18.3)/nvidia/nccl
-    nccl=$(wheel nvidia-nccl-cu12 2.19.3)/nvidia/nccl
+    too_old=$(wheel nvidia-nccl-cu12 2.26.2)/nvidia/nccl
+    nccl=$(wheel nvidia-nccl-cu12 2.27.3)/nvidia/nccl
     make_bare_toolkit
     ln -s "$nccl" packages/nvidia
     "${PYTHON:-python3}" -m venv --without-pip bare
@@ -195,7 +196,7 @@ test_builds_with_only_wheels_and_an_old_header() {
         -DCUDAToolkit_ROOT="$scratch/toolkit" \
         -DCMAKE_IGNORE_PATH='/usr/include;/usr/local/include' \
         -DCMAKE_FIND_USE_CMAKE_SYSTEM_PATH=OFF | tee log
-    grep -F 'passing over NCCL 2.18.3' log
+    grep -F 'passing over NCCL 2.26.2' log
     local found
     for found in NCCL_INCLUDE_DIR NCCL_LIBRARY CUBLAS_INCLUDE_DIR CUBLAS_LIBRARY; do
         grep "^$found:[A-Z]*=$scratch/packages/nvidia/" build/CMakeCache.txt

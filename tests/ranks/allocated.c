@@ -23,12 +23,11 @@ static double rough(uint64_t key, size_t index) {
     return sin((double)(key * 7919 + index)) / 3;
 }
 
-/* On gpusim, as on machines without NVLS, NCCL 2.19 accepts a registration and ignores it. From
- * 2.28, a group that can recover registers nothing. */
+/* From NCCL 2.28, a group that can recover registers nothing. */
 static int if_nccl_registers(int calls) {
     const char *set = getenv("GPUSIM_NCCL_VERSION");
     long version = set ? strtol(set, NULL, 10) : 22800;
-    return version < 22000 || (version >= 22800 && me.config.min_workers) ? 0 : calls;
+    return version >= 22800 && me.config.min_workers ? 0 : calls;
 }
 
 static void check_same_bits(tensor actual, tensor expected) {
@@ -349,28 +348,21 @@ static uint64_t registered_calls_of_a_step(model net) {
     return used.gpu.nccl_registered_calls;
 }
 
-RANK_TEST(gpusim_allocated, nothing_is_registered_until_a_program_asks, .ranks = {2}, .variants = 2,
-          .joins_itself = true) {
-    if (me.variant == 1)
-        set_number("GPUSIM_NCCL_VERSION", 21903);
-    OK(join());
+RANK_TEST(gpusim_allocated, nothing_is_registered_until_a_program_asks, .ranks = {2}) {
     gradsync_reducer_config config = CONFIG(.in_place_bytes = 1000);
     model early = MODEL(config, F32(500), F32(10), F32(10));
     CHECK_EQ(registered_calls_of_a_step(early), 0);
     tensor tensors[] = {allocated(GRADSYNC_F32, 500), early.tensors[1], early.tensors[2]};
     CHECK_EQ(registered_calls_of_a_step(early), 0);
-    CHECK_EQ(registered_calls_of_a_step(committed(model_of(config, tensors, 3))),
-             if_nccl_registers(2));
+    CHECK_EQ(registered_calls_of_a_step(committed(model_of(config, tensors, 3))), 2);
     for (int turn = 0; turn < 2; turn++) {
         OK(gradsync_reducer_replan(early.reducer));
-        CHECK_EQ(registered_calls_of_a_step(early), if_nccl_registers(1));
+        CHECK_EQ(registered_calls_of_a_step(early), 1);
     }
 }
 
-RANK_TEST(gpusim_allocated, freeing_outlasts_a_stopped_rank, .ranks = {2}, .joins_itself = true,
+RANK_TEST(gpusim_allocated, freeing_outlasts_a_stopped_rank, .ranks = {2},
           .supervise = suspend_rank_1) {
-    set_number("GPUSIM_NCCL_VERSION", 22809);
-    OK(join());
     tensor values = allocated(GRADSYNC_F32, 10);
     OK(gradsync_sync_gradients(me.group, values.data, values.count, me.stream));
     OK(gradsync_barrier(me.group));

@@ -4,12 +4,10 @@
 
 #include <pthread.h>
 
-/* The first two launch in the calling thread. */
-static const int versions[] = {21903, 22203, 22304, 22602, 22703};
+static const int versions[] = {22703, 22809};
 
 static void use_nccl(int version) {
     set_number("GPUSIM_NCCL_VERSION", version);
-    set_number("NCCL_RUNTIME_CONNECT", version != 22203);
 }
 
 typedef struct thread_call {
@@ -72,44 +70,15 @@ RANK_TEST(gpusim_nccl_versions, a_small_dev_shm_is_named_and_the_thread_may_end,
     CHECK_WORDS(call.error, "/dev/shm/nccl-", "--shm-size");
 }
 
-RANK_TEST(gpusim_nccl_versions, launches_in_the_caller_stop_short_of_a_full_queue, .ranks = {2},
-          .variants = 2, .joins_itself = true, .deadline_s = 30) {
-    use_nccl(versions[me.variant]);
-    OK(join());
-    tensor data = new_filled(GRADSYNC_F32, 4, 1);
-    for (int call = 0; call < 300; call++)
-        OK(gradsync_all_reduce(me.group, data.data, 4, GRADSYNC_F32, GRADSYNC_MAX, me.stream));
-    OK(gradsync_wait(me.group));
-    if (me.rank == 1) {
-        await_announcements(1);
-        return;
-    }
-    OK(gradsync_set_timeout(me.group, 1));
-    usage before = usage_now();
-    gradsync_status status = GRADSYNC_OK;
-    while (status == GRADSYNC_OK)
-        status = gradsync_all_reduce(me.group, data.data, 4, GRADSYNC_F32, GRADSYNC_MAX, me.stream);
-    FAILS(status, GRADSYNC_ERR_TIMEOUT, "rank 1");
-    CHECK_AT_MOST(usage_since(before).gpu.nccl_launches, 256);
-    announce();
-}
-
-RANK_TEST(gpusim_nccl_versions, lazy_connections_are_refused_in_2_22, .ranks = {2},
-          .joins_itself = true) {
-    use_nccl(22203);
-    unsetenv("NCCL_RUNTIME_CONNECT");
-    BREAKS(join(), "NCCL 2.22", "NCCL_RUNTIME_CONNECT=0");
-}
-
 RANK_TEST(gpusim_nccl_versions, one_that_is_too_old_is_refused, .ranks = {2},
           .joins_itself = true) {
-    use_nccl(me.rank ? 21806 : 21903);
-    BREAKS(join(), "rank 1", "libnccl.so.2", "2.18.6", "2.19.1");
+    use_nccl(me.rank ? 22605 : 22703);
+    BREAKS(join(), "rank 1", "libnccl.so.2", "2.26.5", "pip install 'nvidia-nccl-cu", ">=2.27.3'");
 }
 
 RANK_TEST(gpusim_nccl_versions, ranks_must_have_the_same_one, .ranks = {2}, .joins_itself = true) {
-    use_nccl(me.rank ? 22105 : 21903);
-    BREAKS(join(), "rank 1", "2.21.5 here", "2.19.3 on rank 0");
+    use_nccl(me.rank ? 22809 : 22703);
+    BREAKS(join(), "rank 1", "2.28.9 here", "2.27.3 on rank 0");
 }
 
 /* ncclInternalError and ncclInvalidUsage. */
@@ -139,10 +108,9 @@ RANK_TEST(gpusim_nccl_errors, a_dead_rank_is_named_whatever_nccl_reports, .ranks
 }
 
 RANK_TEST(gpusim_nccl_errors, a_second_group_on_a_gpu_warns_unless_nccl_orders_launches,
-          .ranks = {2}, .variants = 3, .joins_itself = true) {
+          .ranks = {2}, .variants = 2, .joins_itself = true) {
     const char *warning = "warn: a second group communicates on GPU";
-    use_nccl(me.variant == 1 ? 22501 : 22602);
-    set_number("NCCL_LAUNCH_ORDER_IMPLICIT", me.variant > 0);
+    set_number("NCCL_LAUNCH_ORDER_IMPLICIT", me.variant);
     OK(join());
     leave();
     OK(join());
@@ -151,17 +119,8 @@ RANK_TEST(gpusim_nccl_errors, a_second_group_on_a_gpu_warns_unless_nccl_orders_l
     OK(join());
     leave();
     me.group = first;
-    if (me.variant == 2)
+    if (me.variant == 1)
         CHECK(!strstr(own_log(), warning));
     else
         CHECK_WORDS(own_log(), warning, "NCCL_LAUNCH_ORDER_IMPLICIT=1");
-}
-
-RANK_TEST(gpusim_nccl_versions, an_old_one_that_may_use_nvls_warns, .ranks = {3}, .variants = 4,
-          .joins_itself = true) {
-    use_nccl(me.variant == 1 ? 22304 : 22105);
-    set_number("GPUSIM_COMPUTE_CAPABILITY", me.variant == 2 ? 80 : 90);
-    set_number("NCCL_LOCAL_REGISTER", me.variant != 3);
-    OK(join());
-    CHECK_EQ(strstr(own_log(), "NCCL_LOCAL_REGISTER=0") != NULL, me.variant == 0 && me.rank == 0);
 }

@@ -158,70 +158,28 @@ static void one_thread_drives_two_blocking_communicators(void) {
     CHECK(counts().nccl_launches_by_priority[0] == 2);
 }
 
-static void expect_launch_results(rank_context *self, ncclResult_t of_a_sum) {
-    int *values = device_bytes(2 * sizeof *values);
-    ncclResult_t result = sum(self, values, 1);
-    EXPECT(result, of_a_sum);
-    OK(poll_nccl(self->comm, result));
+static void sum_twice(rank_context *self) {
+    int *values = device_bytes(sizeof *values);
     for (int round = 0; round < 2; round++) {
-        OK(ncclGroupStart());
-        OK(ncclSend(values, 1, ncclInt32, !self->rank, self->comm, self->stream));
-        OK(ncclRecv(values + 1, 1, ncclInt32, !self->rank, self->comm, self->stream));
-        result = ncclGroupEnd();
-        EXPECT(result, round == 0 ? ncclInProgress : of_a_sum);
-        OK(poll_nccl(self->comm, result));
+        EXPECT(sum(self, values, 1), ncclInProgress);
+        OK(poll_nccl(self->comm, ncclInProgress));
     }
 }
 
-static void launch_in_the_caller(rank_context *self) {
-    expect_launch_results(self, ncclSuccess);
-}
-
-static void launch_on_a_thread(rank_context *self) {
-    expect_launch_results(self, ncclInProgress);
-}
-
-static void up_to_2_22_only_a_new_peer_leaves_a_launch_in_progress(void) {
-    OK(setenv("GPUSIM_NCCL_VERSION", "22203", 1));
-    run_ranks(2, launch_in_the_caller);
-}
-
-static void from_2_23_every_launch_is_left_in_progress(void) {
-    OK(setenv("GPUSIM_NCCL_VERSION", "22304", 1));
-    run_ranks(2, launch_on_a_thread);
+static void every_launch_is_left_in_progress(void) {
+    run_ranks(2, sum_twice);
 }
 
 static void sum_alone(rank_context *self) {
     if (self->rank == 0)
-        OK(sum(self, device_bytes(sizeof(int)), 1));
+        OK(poll_nccl(self->comm, sum(self, device_bytes(sizeof(int)), 1)));
     rank_barrier();
     abort_rank(self);
 }
 
-static void before_2_22_init_makes_the_connections(void) {
-    OK(setenv("GPUSIM_NCCL_VERSION", "22105", 1));
-    run_ranks(2, sum_alone);
-}
-
 static void runtime_connect_0_moves_the_connections_into_init(void) {
-    OK(setenv("GPUSIM_NCCL_VERSION", "22203", 1));
     OK(setenv("NCCL_RUNTIME_CONNECT", "0", 1));
     run_ranks(2, sum_alone);
-}
-
-static void connect_to_a_peer_that_leaves(rank_context *self) {
-    if (self->rank == 0) {
-        EXPECT(sum(self, device_bytes(sizeof(int)), 1), ncclInternalError);
-        CHECK(strstr(ncclGetLastError(NULL), "Socket recv failed"));
-    }
-    abort_rank(self);
-}
-
-/* The call itself returns the error, so it was the caller that waited for the peer. */
-static void version_2_22_connects_inside_the_caller(void) {
-    OK(setenv("GPUSIM_NCCL_VERSION", "22203", 1));
-    OK(setenv("GPUSIM_NCCL_PEER_ERROR", "3", 1));
-    run_ranks(2, connect_to_a_peer_that_leaves);
 }
 
 static void await_error(rank_context *self, ncclResult_t wanted, const char *words) {
@@ -282,18 +240,6 @@ static void config_is_read_only_as_far_as_its_size(void) {
     OK(ncclCommInitRankConfig(&comm, 1, id, 0, &config));
 }
 
-static void register_nothing(rank_context *self) {
-    void *handle = self;
-    OK(ncclCommRegister(self->comm, device_bytes(4), 4, &handle));
-    CHECK(handle == self);
-    EXPECT(ncclCommDeregister(self->comm, NULL), ncclInvalidArgument);
-}
-
-static void version_2_19_leaves_a_registration_handle_unwritten(void) {
-    OK(setenv("GPUSIM_NCCL_VERSION", "21903", 1));
-    run_ranks(1, register_nothing);
-}
-
 int run_nccl_behaviour(const char *filter) {
     static const test_case cases[] = {CASE(one_to_eight_ranks_exchange_data),
                                       CASE(sums_round_at_each_addition_in_an_order_that_varies),
@@ -301,15 +247,11 @@ int run_nccl_behaviour(const char *filter) {
                                       CASE(lost_peer_is_waited_for_until_abort),
                                       CASE(new_size_connects_and_so_waits_for_peers),
                                       CASE(one_thread_drives_two_blocking_communicators),
-                                      CASE(up_to_2_22_only_a_new_peer_leaves_a_launch_in_progress),
-                                      CASE(from_2_23_every_launch_is_left_in_progress),
-                                      CASE(before_2_22_init_makes_the_connections),
+                                      CASE(every_launch_is_left_in_progress),
                                       CASE(runtime_connect_0_moves_the_connections_into_init),
-                                      CASE(version_2_22_connects_inside_the_caller),
                                       CASE(disagreement_can_be_reported),
                                       CASE(lost_peer_can_be_reported),
                                       CASE(small_dev_shm_fails_the_first_collective),
-                                      CASE(version_2_19_leaves_a_registration_handle_unwritten),
                                       CASE(config_is_read_only_as_far_as_its_size)};
     return run_cases(cases, COUNT(cases), filter);
 }

@@ -57,10 +57,8 @@ static bool orders_by_stream;
 static void sum_on_two_communicators(rank_context *self) {
     rank_context other = {.stream = new_stream()};
     int *first = zeros(), *second = zeros();
-    OK(ncclCommCount(self->comm, &other.ranks)); /* joins the job of an old NCCL */
     OK(ncclCommInitRank(&other.comm, self->ranks, second_id, self->rank));
     OK(poll_nccl(self->comm, sum(self, first, first, VALUES)));
-    OK(ncclCommCount(self->comm, &other.ranks));
     if (orders_by_stream)
         order(self->stream, other.stream);
     OK(sum(&other, second, second, VALUES));
@@ -74,9 +72,8 @@ static void two_communicators_without_an_order(void) {
     run_ranks(2, sum_on_two_communicators);
 }
 
-static void implicit_launch_order_before_it_exists(void) {
-    setenv("GPUSIM_NCCL_VERSION", planted ? "22501" : "22602", true);
-    setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", true);
+static void two_communicators_without_the_implicit_order(void) {
+    OK(setenv("NCCL_LAUNCH_ORDER_IMPLICIT", planted ? "0" : "1", 1));
     OK(ncclGetUniqueId(&second_id));
     run_ranks(2, sum_on_two_communicators);
 }
@@ -140,71 +137,6 @@ static void abort_from_a_watchdog(rank_context *self) {
 
 static void abort_under_another_thread(void) {
     run_ranks(2, abort_from_a_watchdog);
-}
-
-static ncclComm_t lone_comm;
-
-static void use_version(const char *version) {
-    OK(setenv("GPUSIM_NCCL_VERSION", version, 1));
-}
-
-static void *init_alone(void *unused) {
-    ncclUniqueId id;
-    OK(ncclGetUniqueId(&id));
-    lone_comm = new_comm(&id, 0, 1);
-    return unused;
-}
-
-static void *count_ranks(void *unused) {
-    int ranks;
-    OK(ncclCommCount(lone_comm, &ranks));
-    CHECK(ranks == 1);
-    return unused;
-}
-
-static void on_a_thread(void *(*run)(void *)) {
-    pthread_t thread;
-    OK(pthread_create(&thread, NULL, run, NULL));
-    OK(pthread_join(thread, NULL));
-}
-
-static void thread_ends_after_a_poll_that_does_not_join(void) {
-    use_version(planted ? "22501" : "22602");
-    on_a_thread(init_alone);
-    OK(ncclCommDestroy(lone_comm));
-}
-
-static void *start_init(void *unused) {
-    ncclUniqueId id;
-    OK(ncclGetUniqueId(&id));
-    EXPECT(start_comm(&lone_comm, &id, 0, 1, false), ncclInProgress);
-    return unused;
-}
-
-static void thread_ends_without_polling(void) {
-    use_version(planted ? "22606" : "22703");
-    on_a_thread(start_init);
-    OK(ncclCommAbort(lone_comm));
-}
-
-static void call_from_another_thread_before_the_join(void) {
-    use_version("21903");
-    init_alone(NULL);
-    if (!planted)
-        count_ranks(NULL);
-    on_a_thread(count_ranks);
-}
-
-/* An abort from another thread is legal, and joins the job. */
-static void second_job_before_the_first_is_joined(void) {
-    use_version("22304");
-    init_alone(NULL);
-    pthread_t watchdog;
-    if (!planted) {
-        OK(pthread_create(&watchdog, NULL, abort_comm, lone_comm));
-        OK(pthread_join(watchdog, NULL));
-    }
-    init_alone(NULL);
 }
 
 static int *registered(rank_context *self, void **handle) {
@@ -318,7 +250,7 @@ static void scatter_swap_and_gather(rank_context *self) {
 }
 
 static void call_that_the_version_lacks(void) {
-    use_version(planted ? "22707" : "22803");
+    OK(setenv("GPUSIM_NCCL_VERSION", planted ? "22707" : "22803", 1));
     run_ranks(2, scatter_swap_and_gather);
 }
 #endif
@@ -341,14 +273,10 @@ static const fault faults[] = {
     {CASE(buffers_overlap_without_being_in_place), "without being in place"},
     {CASE(group_consumes_its_own_output), "of one group overlap"},
     {CASE(two_communicators_without_an_order), "the two can deadlock"},
-    {CASE(implicit_launch_order_before_it_exists), "the two can deadlock"},
+    {CASE(two_communicators_without_the_implicit_order), "the two can deadlock"},
     {CASE(collective_overrun), "ncclAllReduce is out of bounds"},
     {CASE(per_thread_stream_on_a_non_blocking_communicator), "cudaStreamPerThread"},
-    {CASE(abort_under_another_thread), "another thread is inside"},
-    {CASE(thread_ends_after_a_poll_that_does_not_join), "a thread ends before"},
-    {CASE(thread_ends_without_polling), "a thread ends before"},
-    {CASE(call_from_another_thread_before_the_join), "comes from another thread"},
-    {CASE(second_job_before_the_first_is_joined), "makes another group"}};
+    {CASE(abort_under_another_thread), "another thread is inside"}};
 
 int run_nccl_faults(const char *filter) {
     return run_faults(faults, COUNT(faults), filter);

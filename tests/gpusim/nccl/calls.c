@@ -14,11 +14,9 @@ static ncclResult_t check_arguments(const communicator *self, task *call) {
         return comm_fail(ncclInvalidArgument, "%s : invalid root %d", call->name, call->peer);
     if ((unsigned)call->type >= ncclNumTypes)
         return comm_fail(ncclInvalidArgument, "%s : invalid type", call->name);
-    if (reduce_is_fp8(call->type)) {
-        require_version(24, "FP8");
-        if (call->kind == ALL_REDUCE || call->kind == REDUCE_SCATTER || call->kind == REDUCE)
-            return comm_fail(ncclInvalidArgument, "FP8 reductions need sm_90");
-    }
+    if (reduce_is_fp8(call->type) &&
+        (call->kind == ALL_REDUCE || call->kind == REDUCE_SCATTER || call->kind == REDUCE))
+        return comm_fail(ncclInvalidArgument, "FP8 reductions need sm_90");
     if ((unsigned)call->op >= ncclNumOps) {
         const user_operator *found = operator_find(self, call->op);
         if (!found || found->type != call->type)

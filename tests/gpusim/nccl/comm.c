@@ -99,11 +99,7 @@ void comm_check_confirmed(const communicator *self) {
 
 ncclResult_t comm_check_ready(communicator *self) {
     comm_check_confirmed(self);
-    if (current_error(self) == ncclSuccess) {
-        thread_job_check_owner(self);
-        thread_job_join(self);
-    }
-    return self->error;
+    return current_error(self);
 }
 
 /* The text is that of a proxy whose peer has gone [proxy.cc: ncclPollProxyResponse]. */
@@ -118,16 +114,13 @@ ncclResult_t comm_connection_failure(communicator *self) {
 }
 
 /* The network proxy creates a pool in /dev/shm for its first connection [proxy.cc:
- * proxyProgressInit]. The text is NCCL's, whose older versions end it after the size
- * [misc/shmutils.cc: ncclShmOpen]. */
+ * proxyProgressInit]. The text is NCCL's [misc/shmutils.cc: ncclShmOpen]. */
 ncclResult_t comm_open_shared_memory(void) {
     if (!sim_settings.small_shm)
         return ncclSuccess;
     return comm_fail(ncclSystemError,
                      "Error while creating shared memory segment /dev/shm/nccl-gpusim (size "
-                     "34210180)%s",
-                     version_has(NAMES_THE_SHM_ERROR) ? ", error: No space left on device (28)"
-                                                      : "");
+                     "34210180), error: No space left on device (28)");
 }
 
 void comm_release_streams(communicator *self) {
@@ -144,8 +137,7 @@ bool variable_is(const char *variable, const char *value) {
 
 /* [init.cc: initTransportsRank, runtimeConn] */
 static bool connects_in_init(void) {
-    return !version_has(CONNECTS_LAZILY) || variable_is("NCCL_RUNTIME_CONNECT", "0") ||
-           variable_is("NCCL_CUMEM_ENABLE", "0");
+    return variable_is("NCCL_RUNTIME_CONNECT", "0") || variable_is("NCCL_CUMEM_ENABLE", "0");
 }
 
 static ncclResult_t run_init(communicator *self) {
@@ -296,9 +288,7 @@ static ncclResult_t poll_job(communicator *self) {
     sim_lock();
     comm_release_streams(self);
     self->error = self->job_result;
-    if (current_error(self) == ncclSuccess && version_has(POLL_JOINS_THE_JOB))
-        thread_job_join(self);
-    return self->error;
+    return current_error(self);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
@@ -312,7 +302,6 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
     return leave(ncclSuccess);
 }
 
-/* Each of the three queries joins the last job [init.cc: ncclCommCount]. */
 static ncclResult_t query(const char *call, communicator *self, int *answer, size_t offset) {
     sim_enter(call);
     ncclResult_t result = self && answer ? comm_injected_failure() : ncclInvalidArgument;
@@ -359,11 +348,6 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 /* Like cudaFree, it frees even when it is made to fail. */
 static ncclResult_t dispose(communicator *self) {
     ncclResult_t injected = comm_injected_failure();
-    if (!version_has(FREES_IN_A_GROUP)) {
-        comm_await_job(self);
-        comm_free(self);
-        return injected;
-    }
     group_start();
     ncclResult_t result = group_end(group_add(self, JOB_FREE));
     return injected != ncclSuccess ? injected : result;
@@ -394,7 +378,6 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     mesh_stop(&comm->mesh);
     if (comm->job != JOB_FINALIZE)
         comm_await_job(comm);
-    thread_job_join(comm);
     comm_release_streams(comm);
     return leave(dispose(comm));
 }

@@ -7,8 +7,6 @@
 #include "nccl/kernel.h"
 #include "nccl/version.h"
 
-typedef struct thread_job thread_job;
-
 typedef enum job_kind {
     JOB_NONE,
     JOB_INIT,
@@ -37,7 +35,6 @@ typedef struct ncclComm {
     bool grouped, running, unconfirmed;
     unsigned polls_left;
     ncclResult_t job_result, error;
-    thread_job *unjoined; /* the thread storage that still holds the job, up to NCCL 2.26 */
 
     size_t callers; /* calls under way, which are all one thread's, as is an open group */
     pthread_t thread;
@@ -66,8 +63,7 @@ void comm_enter(communicator *self);
 void comm_leave(communicator *self);
 /* A violation if the caller does not know the communicator's last job to be over. */
 void comm_check_confirmed(const communicator *self);
-/* Returns the communicator's error, or else joins its last job. It is a violation if the caller
- * does not know that job to be over. */
+/* The same, and returns the communicator's error. */
 ncclResult_t comm_check_ready(communicator *self);
 /* What init or a launch returns when it could not connect. A lost peer makes it wait for an abort,
  * with the lock dropped, unless GPUSIM_NCCL_PEER_ERROR is set. */
@@ -93,17 +89,6 @@ void registrations_free(communicator *self);
 /* Returns NULL unless the communicator has such an operator. */
 user_operator *operator_find(const communicator *self, ncclRedOp_t op);
 
-/* Records that the communicator's non-blocking job lives in this thread's storage. */
-void thread_job_add(communicator *self);
-/* Joins that job for all the communicators that share it. Any thread may call this. */
-void thread_job_join(communicator *self);
-/* A violation if another thread holds the communicator's job. */
-void thread_job_check_owner(const communicator *self);
-/* A violation if this thread still holds a job. */
-void thread_job_check_room(void);
-
-/* Whether the tasks send to or receive from a peer for the first time. */
-bool launch_has_new_peers(const communicator *self);
 /* Whether the tasks use an algorithm or a peer for the first time. */
 bool launch_needs_connections(const communicator *self);
 /* An aborted or freed communicator no longer competes with others for its device. */

@@ -26,7 +26,6 @@ ncclResult_t group_add(communicator *self, job_kind job) {
         sim_violation("%s: one group mixes collectives with setting up or freeing a communicator "
                       "[NCCL User Guide, Group Calls]",
                       sim_call_name());
-    thread_job_check_room();
     self->job = job;
     self->job_name = sim_call_name();
     self->grouped = true;
@@ -52,7 +51,6 @@ static void leave_unconfirmed(communicator *self) {
     self->grouped = false;
     self->unconfirmed = true;
     self->job_name = sim_call_name();
-    thread_job_add(self);
     self->polls_left = sim_random() % 4 == 0;
     for (size_t i = 0; i < self->streams.count; i++)
         self->streams.items[i]->reserved_by = self->job_name;
@@ -71,20 +69,9 @@ static ncclResult_t wait_for_job(communicator *self) {
     return self->job_result;
 }
 
-/* Up to NCCL 2.22 the caller runs most non-blocking launches itself. In 2.22 it thereby waits for
- * the peers when an algorithm connects [2.22.3 group.cc: groupLaunch]. */
-static bool runs_in_the_caller(const comm_list *members) {
-    for (size_t i = 0; i < members->count; i++) {
-        const communicator *self = members->items[i];
-        if (!waits(self) && (version_has(ALWAYS_LAUNCHES_ON_A_THREAD) || self->job != JOB_LAUNCH ||
-                             launch_has_new_peers(self)))
-            return false;
-    }
-    return true;
-}
-
+/* Every non-blocking job gets a thread [group.cc: ncclGroupEndInternal]. */
 static ncclResult_t start_jobs(const comm_list *members) {
-    bool in_caller = runs_in_the_caller(members);
+    bool in_caller = members->count > 0 && waits(members->items[0]);
     for (size_t i = 0; i < members->count; i++) {
         communicator *self = members->items[i];
         if (in_caller && self->job == JOB_LAUNCH) /* [enqueue.cc: waitWorkFifoAvailable] */
@@ -113,12 +100,10 @@ ncclResult_t group_end(ncclResult_t result) {
     result = group.error;
     group.members = (comm_list){0};
     group.error = ncclSuccess;
-    if (result == ncclSuccess) {
-        thread_job_check_room();
+    if (result == ncclSuccess)
         result = start_jobs(&members);
-    } else {
+    else
         cancel(&members, result);
-    }
     free(members.items);
     return result;
 }

@@ -30,15 +30,11 @@ static bool has_new_peer(const communicator *self, const task *call) {
     return !task_is_collective(call) && call->peer != self->mesh.rank && !*peer_flag(self, call);
 }
 
-bool launch_has_new_peers(const communicator *self) {
+bool launch_needs_connections(const communicator *self) {
     for (size_t i = 0; i < self->tasks.count; i++)
         if (has_new_peer(self, &self->tasks.items[i]))
             return true;
-    return false;
-}
-
-bool launch_needs_connections(const communicator *self) {
-    return launch_has_new_peers(self) || new_algorithms(self) != 0;
+    return new_algorithms(self) != 0;
 }
 
 /* Runs one stage of connecting for each new peer that the tasks of one kind have. */
@@ -100,7 +96,7 @@ void launch_forget(const communicator *self) {
 }
 
 /* Communicators that share a device can deadlock unless stream dependencies or synchronisation put
- * all of their operations in one order. From 2.26, NCCL_LAUNCH_ORDER_IMPLICIT takes that order from
+ * all of their operations in one order. NCCL_LAUNCH_ORDER_IMPLICIT takes that order from
  * the host's launches instead [NCCL User Guide, Using multiple NCCL communicators concurrently].
  * Before CUDA 12.3 the kernels then do not overlap, which is the unkind choice. */
 static void order_among_communicators(const sim_work *work, sim_command *command) {
@@ -108,7 +104,7 @@ static void order_among_communicators(const sim_work *work, sim_command *command
     sim_command *earlier = latest[owner->device].command;
     if (owner->mesh.ranks == 1 || owner->aborted)
         return;
-    if (version_has(CAN_ORDER_LAUNCHES) && variable_is("NCCL_LAUNCH_ORDER_IMPLICIT", "1"))
+    if (variable_is("NCCL_LAUNCH_ORDER_IMPLICIT", "1"))
         sim_command_run_after(command, earlier);
     else if (earlier && sim_clock_tick(&command->clock, earlier->lane) <
                             sim_clock_tick(&earlier->clock, earlier->lane))

@@ -188,7 +188,7 @@ ncclResult_t mesh_join(peer_mesh *mesh, int gpu, const char **problem) {
     *problem = NULL;
     if (!check_in(mesh))
         return ncclInternalError;
-    if (version_has(COMPARES_VERSIONS) && versions_differ(mesh)) {
+    if (versions_differ(mesh)) {
         *problem = "Mismatched NCCL version detected";
         return ncclInvalidUsage;
     }

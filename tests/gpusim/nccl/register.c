@@ -7,7 +7,6 @@
 
 /* NCCL rounds the size up, but does not promise to [allocator.cc: ncclMemAlloc]. */
 ncclResult_t ncclMemAlloc(void **ptr, size_t size) {
-    require_version(19, __func__);
     cudaError_t error = SIM_CALL(sim_allocate_memory(ptr, size, SIM_FROM_NCCL));
     return error == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
 }
@@ -24,8 +23,6 @@ static ncclResult_t add(communicator *self, void *buffer, size_t bytes, void **h
         sim_violation("ncclCommRegister: %zu bytes at %p are not within one live allocation of the "
                       "communicator's device",
                       bytes, buffer);
-    if (!version_has(ALWAYS_WRITES_THE_HANDLE))
-        return ncclSuccess;
     *handle = NULL;
     if (variable_is("NCCL_LOCAL_REGISTER", "0"))
         return ncclSuccess;
@@ -74,10 +71,10 @@ static void drop(communicator *self, size_t index) {
 static void release(communicator *self, size_t index) {
     const registration *ending = self->registrations.items[index];
     check_unused(ending);
-    if (ending->was_captured && version_has(GRAPHS_HOLD_REGISTRATIONS) &&
-        !variable_is("NCCL_GRAPH_REGISTER", "0"))
+    if (ending->was_captured && !variable_is("NCCL_GRAPH_REGISTER", "0"))
         return;
-    if (ending->was_used && version_has(PEERS_MAP_REGISTERED_BUFFERS)) {
+    /* The machine's other ranks have mapped it [transport/p2p.cc: ncclIpcDeregBuffer]. */
+    if (ending->was_used) {
         sim_unlock();
         mesh_await_stopped_neighbours(&self->mesh);
         sim_lock();
@@ -87,9 +84,7 @@ static void release(communicator *self, size_t index) {
 
 static ncclResult_t deregister(communicator *self, const void *handle) {
     if (!handle)
-        return version_has(ALWAYS_WRITES_THE_HANDLE)
-                   ? ncclSuccess
-                   : comm_fail(ncclInvalidArgument, "Invalid arguments: the handle is NULL");
+        return ncclSuccess;
     for (size_t i = 0; i < self->registrations.count; i++)
         if (self->registrations.items[i] == handle) {
             release(self, i);

@@ -50,19 +50,14 @@ gradsync_status gs_borrowed_describe(struct ncclComm *comm, int *rank, int *size
     return status_of(&nccl, nccl.ncclCommCuDevice(comm, device));
 }
 
-/* Gives ncclInProgress until the collective has run. ncclCommCount joins an old NCCL's job. */
-static ncclResult_t poll_collective(const loan *self, cudaStream_t stream, bool *is_queued) {
-    int size;
+/* Gives ncclInProgress until the collective has run. */
+static ncclResult_t poll_collective(const loan *self, cudaStream_t stream) {
     ncclResult_t state = state_of(&self->nccl, self->comm);
-    if (state == ncclSuccess && !*is_queued) {
-        state = self->nccl.ncclCommCount(self->comm, &size);
-        *is_queued = state == ncclSuccess;
-    }
     return state == ncclSuccess && cudaStreamQuery(stream) == cudaErrorNotReady ? ncclInProgress
                                                                                 : state;
 }
 
-static gradsync_status reduce(loan *self, void *buffer, cudaStream_t stream, bool *is_queued) {
+static gradsync_status reduce(loan *self, void *buffer, cudaStream_t stream) {
     ncclResult_t state = self->nccl.ncclAllReduce(buffer, buffer, self->bytes / sizeof(uint64_t),
                                                   ncclUint64, ncclMax, self->comm, stream);
     if (state == ncclSuccess)
@@ -72,7 +67,7 @@ static gradsync_status reduce(loan *self, void *buffer, cudaStream_t stream, boo
         pthread_mutex_lock(&self->lock);
         is_abandoned = self->is_abandoned;
         if (!is_abandoned)
-            state = poll_collective(self, stream, is_queued);
+            state = poll_collective(self, stream);
         pthread_mutex_unlock(&self->lock);
     }
     return state == ncclInProgress ? GRADSYNC_ERR_TIMEOUT : status_of(&self->nccl, state);
@@ -83,7 +78,7 @@ static gradsync_status copy(void *to, const void *from, size_t bytes, cudaStream
     return GS_CUDA_STATUS(cudaStreamSynchronize(stream));
 }
 
-static gradsync_status exchange(loan *self, bool *may_hold_job) {
+static gradsync_status exchange(loan *self) {
     void *buffer = NULL;
     cudaStream_t stream;
     GS_CUDA(cudaSetDevice(self->device));
@@ -92,10 +87,7 @@ static gradsync_status exchange(loan *self, bool *may_hold_job) {
     if (status == GRADSYNC_OK)
         status = copy(buffer, self->words, self->bytes, stream);
     if (status == GRADSYNC_OK) {
-        bool is_queued = false;
-        status = reduce(self, buffer, stream, &is_queued);
-        *may_hold_job = !is_queued && self->nccl.version < GS_NCCL_JOB_OUTLIVES_CALLER;
-        GS_TRY(status);
+        GS_TRY(reduce(self, buffer, stream));
         status = copy(self->words, buffer, self->bytes, stream);
     }
     if (buffer)
@@ -111,8 +103,7 @@ static void free_loan(loan *self) {
 
 static void *run(void *argument) {
     loan *self = argument;
-    bool may_hold_job = false;
-    self->status = exchange(self, &may_hold_job);
+    self->status = exchange(self);
     gs_save_error(self->message);
     pthread_mutex_lock(&self->lock);
     bool is_abandoned = self->is_abandoned;
@@ -120,10 +111,6 @@ static void *run(void *argument) {
     pthread_mutex_unlock(&self->lock);
     if (is_abandoned)
         free_loan(self);
-    /* An old NCCL keeps the job in this thread's storage, until an abort that is not seen here. */
-    if (may_hold_job)
-        for (;;)
-            gs_sleep(3600);
     return NULL;
 }
 

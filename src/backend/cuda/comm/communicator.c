@@ -49,41 +49,20 @@ static ncclResult_t state_of(const gs_comm *comm) {
     return result == ncclSuccess ? state : result;
 }
 
-/* An old NCCL keeps a finished job in this thread's storage until the next call on the
- * communicator, which might come from another thread. ncclCommCount is such a call. */
-static ncclResult_t poll_and_join_job(gs_comm *comm) {
-    pthread_mutex_lock(&comm->lock);
-    ncclResult_t result = state_of(comm);
-    int ranks;
-    if (result == ncclSuccess && comm->handle && comm->nccl.version < GS_NCCL_POLL_JOINS_JOB)
-        result = comm->nccl.ncclCommCount(comm->handle, &ranks);
-    pthread_mutex_unlock(&comm->lock);
-    return result;
-}
-
 /* The lock is free between polls, so that the watchdog can abort. */
-static gradsync_status poll_until_done(gs_comm *comm, ncclResult_t result, const char *doing) {
+static gradsync_status complete(gs_comm *comm, ncclResult_t result, const char *doing) {
     gs_wait_state waiting = {0};
     while (result == ncclInProgress) {
         GS_TRY(gs_streams_pause(comm->streams, &waiting));
-        result = poll_and_join_job(comm);
+        pthread_mutex_lock(&comm->lock);
+        result = state_of(comm);
+        pthread_mutex_unlock(&comm->lock);
     }
     GS_TRY(gs_control_status(comm->streams->control));
     return status_of(comm, result, doing);
 }
 
-/* Only the abort joins a job that has failed or is pending. With an old NCCL, this thread must
- * neither end nor call NCCL before then, so it does not return to the application. */
-static gradsync_status complete(gs_comm *comm, ncclResult_t result, const char *doing) {
-    gradsync_status status = poll_until_done(comm, result, doing);
-    if (status == GRADSYNC_OK || comm->nccl.version >= GS_NCCL_JOB_OUTLIVES_CALLER)
-        return status;
-    status = gs_propagate_failure(comm->streams->control, status);
-    comm->await_abort(comm->watchdog);
-    return status;
-}
-
-/* Before 2.23, NCCL does not compare the ranks' versions, though it cannot mix them. */
+/* NCCL refuses to mix versions too, but its error names neither them nor the ranks. */
 static gradsync_status share_id(gs_comm *comm, ncclUniqueId *id) {
     struct {
         ncclUniqueId id;
@@ -108,10 +87,10 @@ gradsync_status gs_comm_connect(gs_comm *comm) {
     const gs_membership *membership = gs_control_membership(control);
     ncclUniqueId id;
     GS_TRY(gs_nccl_open(&comm->nccl));
-    GS_TRY(gs_nccl_check_variables(&comm->nccl, membership));
+    gs_nccl_check_variables(membership);
     atomic_int *device_count;
-    GS_TRY(gs_nccl_count_communicator(&comm->nccl, control, &device_count));
-    comm->order->is_implicit = gs_nccl_orders_launches(&comm->nccl);
+    GS_TRY(gs_nccl_count_communicator(control, &device_count));
+    comm->order->is_implicit = gs_nccl_orders_launches();
     comm->device_count = device_count;
     GS_TRY(share_id(comm, &id));
 
@@ -175,14 +154,12 @@ void gs_comm_close(gs_comm *comm, const atomic_bool *given_up) {
 
 gs_batch gs_batch_open(gs_comm *comm) {
     gradsync_status admitted = GRADSYNC_OK;
-    if (comm->ranks > 1 && comm->nccl.version < GS_NCCL_LAUNCHES_ON_A_THREAD)
-        admitted = gs_propagate_failure(comm->streams->control,
-                                        gs_launch_window_admit(&comm->window, comm->streams));
-    if (comm->ranks > 1 && admitted == GRADSYNC_OK)
+    if (comm->ranks > 1)
         admitted = gs_propagate_failure(comm->streams->control,
                                         gs_launch_order_follow(comm->order, comm->streams));
     pthread_mutex_lock(&comm->lock);
-    /* Without room or a handle the group has failed, which is what launching reports. */
+    /* Unless it was admitted and has a handle, the group has failed, which is what launching
+     * reports. */
     ncclResult_t result =
         admitted == GRADSYNC_OK && comm->handle ? comm->nccl.ncclGroupStart() : ncclInvalidUsage;
     return (gs_batch){comm, result == ncclSuccess, result};

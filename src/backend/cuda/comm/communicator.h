@@ -3,7 +3,6 @@
 #define GRADSYNC_BACKEND_CUDA_COMM_COMMUNICATOR_H
 
 #include "backend/cuda/comm/launch_order.h"
-#include "backend/cuda/comm/launch_window.h"
 #include "backend/cuda/runtime/nccl_table.h"
 #include "backend/cuda/runtime/streams.h"
 
@@ -13,14 +12,10 @@ typedef struct gs_comm {
     pthread_mutex_t lock; /* around every call on the handle, since even polling changes it */
     ncclComm_t handle;    /* NULL once it is aborted or destroyed */
     int rank, ranks;
-    bool is_launching; /* only NCCL may use its stream until a launch succeeds or is aborted */
-    gs_launch_window window;
+    bool is_launching;      /* only NCCL may use its stream until a launch succeeds or is aborted */
     gs_launch_order *order; /* shared with related groups */
     /* The number of communicators on this GPU, or NULL if that does not include this one. */
     _Atomic(atomic_int *) device_count;
-    /* Set by the watchdog. Waits for it to abort the communicator, until a deadline. */
-    void (*await_abort)(void *watchdog);
-    void *watchdog;
 } gs_comm;
 
 void gs_comm_init(gs_comm *comm, gs_streams *streams, gs_launch_order *order);

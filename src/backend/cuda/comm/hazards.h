@@ -2,23 +2,21 @@
 #ifndef GRADSYNC_BACKEND_CUDA_COMM_HAZARDS_H
 #define GRADSYNC_BACKEND_CUDA_COMM_HAZARDS_H
 
-#include "backend/cuda/runtime/nccl_table.h"
 #include "control/control.h"
 
 #include <stdatomic.h>
 
-/* Refuses or warns of NCCL's environment variables. */
-gradsync_status gs_nccl_check_variables(const gs_nccl *nccl, const gs_membership *membership);
+/* Warns of NCCL's environment variables. */
+void gs_nccl_check_variables(const gs_membership *membership);
 
 /* Whether a capture takes a reference of its own to a registered buffer. */
 bool gs_nccl_graphs_register(void);
 
 /* Whether NCCL itself runs the launches of a GPU's communicators in the order of their issue. */
-bool gs_nccl_orders_launches(const gs_nccl *nccl);
+bool gs_nccl_orders_launches(void);
 
 /* Counts a communicator on the current GPU. Unless it is a part's, warns if the process has another
  * one there. The caller decrements *counter when the communicator ends, unless it is NULL. */
-gradsync_status gs_nccl_count_communicator(const gs_nccl *nccl, gs_control *control,
-                                           atomic_int **counter);
+gradsync_status gs_nccl_count_communicator(gs_control *control, atomic_int **counter);
 
 #endif

@@ -89,14 +89,8 @@ static void *run(void *argument) {
 
 /* ---- The owner's side ------------------------------------------------------------------------ */
 
-static void await_abort(void *watchdog) {
-    (void)gs_watchdog_await_abort(watchdog);
-}
-
 gradsync_status gs_watchdog_start(gs_watchdog *watchdog, gs_watchdog_duty duty) {
     watchdog->duty = duty;
-    duty.comm->await_abort = await_abort;
-    duty.comm->watchdog = watchdog;
     pthread_mutex_init(&watchdog->lock, NULL);
     gs_condition_init(&watchdog->changed);
     GS_TRY(gs_thread_start(&watchdog->thread, "gradsync-watch", run, watchdog));

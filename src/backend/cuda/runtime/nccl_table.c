@@ -16,9 +16,11 @@ gradsync_status gs_nccl_open(gs_nccl *nccl) {
         return gs_library_bind(&gs_nccl_library, handle, symbols, nccl);
     char path[PATH_MAX];
     return gs_error(GRADSYNC_ERR_NCCL,
-                    "the NCCL in %s is version %d.%d.%d; it must be " GRADSYNC_OLDEST_NCCL
-                    " or later, so put a newer one on LD_LIBRARY_PATH (the build used the one in "
-                    "%s)",
+                    "the NCCL in %s is version %d.%d.%d, and must be " GRADSYNC_OLDEST_NCCL
+                    " or later; run pip install 'nvidia-nccl-cu%d>=" GRADSYNC_OLDEST_NCCL
+                    "', and unless that replaces this file, put the package's nvidia/nccl/lib "
+                    "first on LD_LIBRARY_PATH (the build used the NCCL in %s)",
                     gs_library_path((void *)nccl->ncclGetVersion, path),
-                    GS_NCCL_VERSION_PARTS(nccl->version), gs_nccl_library.build_directory);
+                    GS_NCCL_VERSION_PARTS(nccl->version), GRADSYNC_CUDA_MAJOR,
+                    gs_nccl_library.build_directory);
 }

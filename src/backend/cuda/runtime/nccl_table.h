@@ -33,19 +33,8 @@
     X(ncclSend)                                                                                    \
     X(ncclRecv)
 
-/* The first version with each behaviour. A job is the thread that NCCL starts for a call that
- * returns ncclInProgress. */
+/* The first version with each behaviour. */
 enum {
-    /* Collectives connect at their first use [2.22.3 init.cc: runtimeConn]. */
-    GS_NCCL_CONNECTS_LAZILY = 22200,
-    /* Every launch is a job, where most ran in the caller [2.23.4 group.cc]. */
-    GS_NCCL_LAUNCHES_ON_A_THREAD = 22300,
-    /* A successful poll joins the job, where only the next call did [2.26.2 init.cc]. */
-    GS_NCCL_POLL_JOINS_JOB = 22600,
-    /* NCCL_LAUNCH_ORDER_IMPLICIT exists [2.26.2 enqueue.cc]. */
-    GS_NCCL_ORDERS_LAUNCHES = 22600,
-    /* A job is on the heap, where it was in the calling thread's storage [2.27.3 group.cc]. */
-    GS_NCCL_JOB_OUTLIVES_CALLER = 22700,
     /* A launch on registered buffers can meet the machine's other ranks in a barrier, and that no
      * longer ends at an abort [2.28.3 misc/shmutils.cc: ncclShmemAllgather]. */
     GS_NCCL_BARRIER_IGNORES_ABORT = 22800
