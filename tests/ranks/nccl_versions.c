@@ -124,3 +124,25 @@ RANK_TEST(gpusim_nccl_errors, a_second_group_on_a_gpu_warns_unless_nccl_orders_l
     else
         CHECK_WORDS(own_log(), warning, "NCCL_LAUNCH_ORDER_IMPLICIT=1");
 }
+
+/* In the second variant the variable comes too late for NCCL, which reads it at its first launch.
+ */
+RANK_TEST(cuda_launch_order, related_groups_keep_it_whatever_nccl_is_told, .ranks = {2},
+          .variants = 2, .joins_itself = true) {
+    set_number("NCCL_LAUNCH_ORDER_IMPLICIT", me.variant == 0);
+    OK(join());
+    OK(sum_ranks());
+    set_number("NCCL_LAUNCH_ORDER_IMPLICIT", 1);
+    gradsync_group *groups[] = {me.group, NULL};
+    OK(gradsync_group_split(me.group, 0, 0, "part", &groups[1]));
+    tensor values[] = {new_filled(GRADSYNC_F32, 4, 1), new_filled(GRADSYNC_F32, 4, 1)};
+    gradsync_stream streams[] = {new_stream(), new_stream()};
+    for (int call = 0; call < 6; call++)
+        OK(gradsync_all_reduce(groups[call % 2], values[call % 2].data, 4, GRADSYNC_F32,
+                               GRADSYNC_SUM, streams[call % 2]));
+    for (int i = 0; i < 2; i++) {
+        OK(gradsync_wait(groups[i]));
+        CHECK_ALL(values[i], 8);
+    }
+    gradsync_group_destroy(groups[1]);
+}

@@ -230,6 +230,40 @@ static void small_dev_shm_fails_the_first_collective(void) {
     run_ranks(2, sum_without_shared_memory);
 }
 
+static bool queued_sum_is_right;
+
+static void fail_to_connect_behind_a_sum(rank_context *self) {
+    int *values = device_copy((int[]){0, 1, 1}, sizeof(int[3])), result[3];
+    OK(poll_nccl(self->comm, sum(self, values, 1)));
+    OK(cudaStreamSynchronize(self->stream));
+    gate held;
+    close_gate(&held, self->stream);
+    OK(poll_nccl(self->comm, sum(self, values + 1, 1)));
+    OK(poll_nccl(self->comm, sum(self, values + 2, 1)));
+    rank_barrier();
+    if (self->rank == 1) {
+        OK(setenv("GPUSIM_NCCL_SMALL_SHM", "1", 1));
+        EXPECT(poll_nccl(self->comm, ncclSend(values, 1, ncclInt32, 0, self->comm, self->stream)),
+               ncclSystemError);
+    }
+    rank_barrier();
+    open_gate(&held);
+    read_back(result, values, sizeof result, self->stream);
+    CHECK((result[1] == 2) == queued_sum_is_right && result[2] == 2);
+    abort_rank(self);
+}
+
+static void before_2_28_a_failed_connection_spoils_a_queued_sum(void) {
+    OK(setenv("GPUSIM_NCCL_VERSION", "22707", 1));
+    run_ranks(2, fail_to_connect_behind_a_sum);
+}
+
+static void from_2_28_a_failed_connection_spares_queued_sums(void) {
+    OK(setenv("GPUSIM_NCCL_VERSION", "22803", 1));
+    queued_sum_is_right = true;
+    run_ranks(2, fail_to_connect_behind_a_sum);
+}
+
 static void config_is_read_only_as_far_as_its_size(void) {
     ncclUniqueId id;
     ncclComm_t comm;
@@ -252,6 +286,8 @@ int run_nccl_behaviour(const char *filter) {
                                       CASE(disagreement_can_be_reported),
                                       CASE(lost_peer_can_be_reported),
                                       CASE(small_dev_shm_fails_the_first_collective),
+                                      CASE(before_2_28_a_failed_connection_spoils_a_queued_sum),
+                                      CASE(from_2_28_a_failed_connection_spares_queued_sums),
                                       CASE(config_is_read_only_as_far_as_its_size)};
     return run_cases(cases, COUNT(cases), filter);
 }

@@ -126,7 +126,6 @@ static void start(void) {
     sim_settings.nccl_version = (int)read_number("GPUSIM_NCCL_VERSION", 0, 0, INT_MAX);
     sim_settings.nccl_peer_error = (int)read_number("GPUSIM_NCCL_PEER_ERROR", 0, 0, 6);
     sim_settings.allows_overlap = read_number("GPUSIM_NCCL_ALLOW_OVERLAP", 0, 0, 1);
-    sim_settings.small_shm = read_number("GPUSIM_NCCL_SMALL_SHM", 0, 0, 1);
     const char *connections = getenv("CUDA_DEVICE_MAX_CONNECTIONS");
     sim_settings.one_queue = connections && strcmp(connections, "1") == 0;
     const char *loading = getenv("CUDA_MODULE_LOADING");

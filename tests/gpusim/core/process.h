@@ -20,7 +20,7 @@ typedef struct sim_configuration {
     uint64_t seed, fail_at;
     int nccl_version;    /* 0 for the header's */
     int nccl_peer_error; /* an ncclResult_t, or 0 if a lost or disagreeing peer is not reported */
-    bool eager_loading, slow_teardown, small_shm, allows_overlap, one_queue;
+    bool eager_loading, slow_teardown, allows_overlap, one_queue;
 } sim_configuration;
 
 extern sim_configuration sim_settings;

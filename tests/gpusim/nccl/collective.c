@@ -166,6 +166,7 @@ bool run_collectives(peer_mesh *mesh, const bound_task *tasks, size_t count) {
     verdict found = compare_shapes(&with);
     if (found != MATCHED)
         return fail_launch(mesh, found);
+    kernel_spoil_if_flagged(mesh, tasks, count);
     if (with.rank == 0)
         with.copies = sim_allocate((size_t)with.ranks * chunk);
     with.result = sim_allocate(chunk);

@@ -116,7 +116,7 @@ ncclResult_t comm_connection_failure(communicator *self) {
 /* The network proxy creates a pool in /dev/shm for its first connection [proxy.cc:
  * proxyProgressInit]. The text is NCCL's [misc/shmutils.cc: ncclShmOpen]. */
 ncclResult_t comm_open_shared_memory(void) {
-    if (!sim_settings.small_shm)
+    if (!variable_is("GPUSIM_NCCL_SMALL_SHM", "1"))
         return ncclSuccess;
     return comm_fail(ncclSystemError,
                      "Error while creating shared memory segment /dev/shm/nccl-gpusim (size "

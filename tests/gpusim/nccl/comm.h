@@ -68,7 +68,8 @@ ncclResult_t comm_check_ready(communicator *self);
 /* What init or a launch returns when it could not connect. A lost peer makes it wait for an abort,
  * with the lock dropped, unless GPUSIM_NCCL_PEER_ERROR is set. */
 ncclResult_t comm_connection_failure(communicator *self);
-/* Fails if GPUSIM_NCCL_SMALL_SHM is set. */
+/* Fails if GPUSIM_NCCL_SMALL_SHM is set at this moment, so that a test can fail a later connection.
+ */
 ncclResult_t comm_open_shared_memory(void);
 void comm_release_streams(communicator *self);
 /* Runs the job here if it need not wait, and else on a thread. */

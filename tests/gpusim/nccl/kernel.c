@@ -2,6 +2,7 @@
 
 #include "base/portable.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 
 enum {
@@ -100,6 +101,21 @@ bound_task kernel_bind_task(const task *call, sim_run *run) {
     return bound;
 }
 
+static void spoil_output(const bound_task *bound) {
+    if (bound->output)
+        memset(bound->output, GARBAGE, gs_min(bound->call->output_bytes, GARBAGE_BYTES));
+}
+
+/* Only a kernel that waits reads the flag. It then passes on whatever its buffers hold, while later
+ * kernels, whose data comes in time, give right results [device/primitives.h: checkAbort]. The
+ * unkind choice is that one launch suffers, and that in place it spoils the peers' results too. */
+void kernel_spoil_if_flagged(peer_mesh *mesh, const bound_task *tasks, size_t count) {
+    if (!atomic_exchange(&mesh->spoils_a_launch, false))
+        return;
+    for (size_t i = 0; i < count; i++)
+        spoil_output(&tasks[i]);
+}
+
 /* An aborted kernel skips its work and exits as usual [device/primitives.h: checkAbort]. Outputs
  * are then left as they were, or spoilt: either can fool a caller. */
 void kernel_run(peer_mesh *mesh, const task *tasks, size_t count, sim_run *run) {
@@ -109,7 +125,8 @@ void kernel_run(peer_mesh *mesh, const task *tasks, size_t count, sim_run *run) 
     bool right = !mesh_is_stopped(mesh) && run_collectives(mesh, bound, count) &&
                  run_transfers(mesh, bound, count);
     for (size_t i = 0; !right && i < count; i++)
-        if (bound[i].output && gs_mix(run->seed, i) % 2)
-            memset(bound[i].output, GARBAGE, gs_min(tasks[i].output_bytes, GARBAGE_BYTES));
+        if (gs_mix(run->seed, i) % 2)
+            spoil_output(&bound[i]);
+    kernel_spoil_if_flagged(mesh, bound, count);
     free(bound);
 }

@@ -63,6 +63,9 @@ void reduce_load_input(const bound_task *bound, size_t offset, size_t bytes, uns
 void reduce_copies(const task *call, unsigned char *copies, int ranks, size_t bytes,
                    uint64_t position, unsigned char *result);
 
+/* Overwrites the outputs if NCCL has raised the abort flag itself. */
+void kernel_spoil_if_flagged(peer_mesh *mesh, const bound_task *tasks, size_t count);
+
 /* Both return false if the launch was aborted, or was paired with different calls on a peer. */
 bool run_collectives(peer_mesh *mesh, const bound_task *tasks, size_t count);
 bool run_transfers(peer_mesh *mesh, const bound_task *tasks, size_t count);

@@ -95,6 +95,14 @@ void launch_forget(const communicator *self) {
         sim_command_assign(&latest[self->device].command, NULL);
 }
 
+/* NCCL reads the variable once, at its first launch [misc/param.cc: ncclLoadParam]. */
+static bool orders_implicitly(void) {
+    static int setting = -1;
+    if (setting < 0)
+        setting = variable_is("NCCL_LAUNCH_ORDER_IMPLICIT", "1");
+    return setting;
+}
+
 /* Communicators that share a device can deadlock unless stream dependencies or synchronisation put
  * all of their operations in one order. NCCL_LAUNCH_ORDER_IMPLICIT takes that order from
  * the host's launches instead [NCCL User Guide, Using multiple NCCL communicators concurrently].
@@ -104,7 +112,7 @@ static void order_among_communicators(const sim_work *work, sim_command *command
     sim_command *earlier = latest[owner->device].command;
     if (owner->mesh.ranks == 1 || owner->aborted)
         return;
-    if (variable_is("NCCL_LAUNCH_ORDER_IMPLICIT", "1"))
+    if (orders_implicitly())
         sim_command_run_after(command, earlier);
     else if (earlier && sim_clock_tick(&command->clock, earlier->lane) <
                             sim_clock_tick(&earlier->clock, earlier->lane))
@@ -161,10 +169,12 @@ ncclResult_t launch_tasks(communicator *self) {
     kernel_check_buffers(self->tasks.items, self->tasks.count, self->mesh.rank);
     if (launch_needs_connections(self)) {
         ncclResult_t result = comm_open_shared_memory();
-        if (result != ncclSuccess)
+        if (result == ncclSuccess && (!make_connections(self) || self->aborted))
+            result = comm_connection_failure(self);
+        if (result != ncclSuccess) {
+            self->mesh.spoils_a_launch = !version_has(CONNECTS_WITHOUT_ABORTING);
             return result;
-        if (!make_connections(self) || self->aborted)
-            return comm_connection_failure(self);
+        }
     }
     sim_stream **streams = self->streams.items;
     for (size_t i = 1; i < self->streams.count; i++)

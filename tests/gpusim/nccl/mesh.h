@@ -28,6 +28,7 @@ typedef struct peer_mesh {
     mesh_member *members;
     int *links[LINK_KINDS];         /* by peer; -1 until connected */
     const char *_Atomic peer_fault; /* NCCL's text for a lost peer or a disagreement in a launch */
+    _Atomic bool spoils_a_launch;   /* NCCL has raised the abort flag itself */
 } peer_mesh;
 
 ncclResult_t mesh_create_id(ncclUniqueId *id);

@@ -10,7 +10,10 @@
 typedef enum nccl_rule {
     /* Before, a pending call lived in the storage of the thread that made it [2.26.6 group.cc:
      * ncclGroupJobMain; 2.27.3 group.cc: ncclGroupEndInternal]. */
-    IS_SIMULATED = NCCL_VERSION(2, 27, 3)
+    IS_SIMULATED = NCCL_VERSION(2, 27, 3),
+    /* Before, a connection that failed raised the communicator's abort flag [2.27.7 and 2.28.3
+     * group.cc: asyncJobLaunch]. */
+    CONNECTS_WITHOUT_ABORTING = NCCL_VERSION(2, 28, 0)
 } nccl_rule;
 
 static inline int simulated_version(void) {

@@ -87,10 +87,13 @@ gradsync_status gs_comm_connect(gs_comm *comm) {
     const gs_membership *membership = gs_control_membership(control);
     ncclUniqueId id;
     GS_TRY(gs_nccl_open(&comm->nccl));
+    comm->drains_before_connecting =
+        comm->ranks > 1 && comm->nccl.version < GS_NCCL_CONNECTS_WITHOUT_ABORTING;
+    if (comm->drains_before_connecting)
+        GS_TRY(gs_launch_order_start(comm->order));
     gs_nccl_check_variables(membership);
     atomic_int *device_count;
     GS_TRY(gs_nccl_count_communicator(control, &device_count));
-    comm->order->is_implicit = gs_nccl_orders_launches();
     comm->device_count = device_count;
     GS_TRY(share_id(comm, &id));
 
@@ -162,7 +165,7 @@ gs_batch gs_batch_open(gs_comm *comm) {
      * reports. */
     ncclResult_t result =
         admitted == GRADSYNC_OK && comm->handle ? comm->nccl.ncclGroupStart() : ncclInvalidUsage;
-    return (gs_batch){comm, result == ncclSuccess, result};
+    return (gs_batch){.comm = comm, .started = result == ncclSuccess, .result = result};
 }
 
 static bool has_no_error(const gs_batch *batch) {
@@ -195,13 +198,40 @@ static ncclResult_t issue(const gs_comm *comm, const gs_collective *c) {
     }
 }
 
+/* A capture may register buffers of its own accord, so its launches vouch for nothing. */
+static void note_key(gs_batch *batch, uint64_t key) {
+    gs_comm *comm = batch->comm;
+    bool is_new = true;
+    if (!comm->drains_before_connecting)
+        return;
+    if (!comm->streams->captured && batch->status == GRADSYNC_OK)
+        batch->status = gs_key_set_add(&comm->connections.launched, key, &is_new);
+    batch->may_connect |= is_new;
+}
+
+static void extend_shape(gs_batch *batch, const gs_collective *c) {
+    const gs_connections *connections = &batch->comm->connections;
+    const uint64_t traits[] = {c->kind,
+                               c->dtype,
+                               c->op,
+                               c->count,
+                               gs_connections_buffer_key(connections, c->data),
+                               gs_connections_buffer_key(connections, c->terms)};
+    for (size_t i = 0; i < sizeof traits / sizeof *traits; i++)
+        batch->shape = gs_mix(batch->shape, traits[i]);
+}
+
 void gs_batch_add(gs_batch *batch, gs_collective collective) {
-    if (has_no_error(batch) && collective.count > 0)
-        batch->result = issue(batch->comm, &collective);
+    if (!has_no_error(batch) || collective.count == 0)
+        return;
+    if (batch->comm->drains_before_connecting)
+        extend_shape(batch, &collective);
+    batch->result = issue(batch->comm, &collective);
 }
 
 void gs_batch_send(gs_batch *batch, int peer, const void *outgoing, size_t bytes) {
     const gs_comm *comm = batch->comm;
+    note_key(batch, gs_mix(0, 2 * (uint64_t)peer));
     if (has_no_error(batch))
         batch->result = comm->nccl.ncclSend(outgoing, bytes, ncclUint8, peer, comm->handle,
                                             comm->streams->nccl);
@@ -209,6 +239,7 @@ void gs_batch_send(gs_batch *batch, int peer, const void *outgoing, size_t bytes
 
 void gs_batch_receive(gs_batch *batch, int peer, void *incoming, size_t bytes) {
     const gs_comm *comm = batch->comm;
+    note_key(batch, gs_mix(0, 2 * (uint64_t)peer + 1));
     if (has_no_error(batch))
         batch->result = comm->nccl.ncclRecv(incoming, bytes, ncclUint8, peer, comm->handle,
                                             comm->streams->nccl);
@@ -219,8 +250,34 @@ void gs_batch_swap(gs_batch *batch, int peer, const void *outgoing, void *incomi
     gs_batch_receive(batch, peer, incoming, bytes);
 }
 
+/* The watchdog cannot look for NCCL's errors while the batch holds the lock, so this does. */
+static gradsync_status await_earlier_launches(gs_comm *comm) {
+    gs_wait_state waiting = {0};
+    cudaError_t state;
+    while ((state = gs_launch_order_query(comm->order)) == cudaErrorNotReady) {
+        GS_TRY(status_of(comm, state_of(comm), "exchanging"));
+        GS_TRY(gs_streams_pause(comm->streams, &waiting));
+    }
+    return gs_cuda_status(state, "cudaEventQuery");
+}
+
+/* An aborted kernel passes stale data on, and NCCL would abort it before any rank could know. So
+ * none may be queued while NCCL connects, unless all ranks know of a failure already. */
+static void prepare_for_connecting(gs_batch *batch) {
+    gs_control *control = batch->comm->streams->control;
+    if (batch->shape)
+        note_key(batch, batch->shape);
+    if (!batch->started || !batch->may_connect)
+        return;
+    if (batch->status == GRADSYNC_OK)
+        batch->status = await_earlier_launches(batch->comm);
+    if (gs_propagate_failure(control, batch->status) != GRADSYNC_OK)
+        gs_control_await_notified(control);
+}
+
 gradsync_status gs_batch_launch(gs_batch *batch) {
     gs_comm *comm = batch->comm;
+    prepare_for_connecting(batch);
     ncclResult_t ended = batch->started ? comm->nccl.ncclGroupEnd() : batch->result;
     pthread_mutex_unlock(&comm->lock);
     if (!comm->streams->captured)

@@ -2,6 +2,7 @@
 #ifndef GRADSYNC_BACKEND_CUDA_COMM_COMMUNICATOR_H
 #define GRADSYNC_BACKEND_CUDA_COMM_COMMUNICATOR_H
 
+#include "backend/cuda/comm/connections.h"
 #include "backend/cuda/comm/launch_order.h"
 #include "backend/cuda/runtime/nccl_table.h"
 #include "backend/cuda/runtime/streams.h"
@@ -14,6 +15,8 @@ typedef struct gs_comm {
     int rank, ranks;
     bool is_launching;      /* only NCCL may use its stream until a launch succeeds or is aborted */
     gs_launch_order *order; /* shared with related groups */
+    bool drains_before_connecting; /* a connection that fails would abort the queued launches */
+    gs_connections connections;
     /* The number of communicators on this GPU, or NULL if that does not include this one. */
     _Atomic(atomic_int *) device_count;
 } gs_comm;
@@ -49,6 +52,10 @@ typedef struct gs_batch {
     gs_comm *comm;
     bool started;
     ncclResult_t result;
+    /* These three serve drains_before_connecting. */
+    uint64_t shape; /* a hash of the collectives; 0 if there are none */
+    bool may_connect;
+    gradsync_status status;
 } gs_batch;
 
 gs_batch gs_batch_open(gs_comm *comm);

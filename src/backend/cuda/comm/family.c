@@ -39,21 +39,9 @@ void gs_cuda_family_leave(gs_cuda_relative *member) {
     free(family);
 }
 
-/* In NCCL's implicit order launches overlap, so the last one's end says nothing of the others. */
-static bool is_idle(gs_cuda_family *family) {
-    const gs_launch_order *order = &family->order;
-    if (!order->last)
-        return true;
-    bool is_busy = cudaEventQuery(order->last) == cudaErrorNotReady;
-    pthread_mutex_lock(&family->lock);
-    for (gs_cuda_relative *member = family->members; member; member = member->next)
-        is_busy |= order->is_implicit && gs_streams_awaits_ranks(member->streams);
-    pthread_mutex_unlock(&family->lock);
-    return !is_busy;
-}
-
-bool gs_cuda_family_becomes_idle(gs_cuda_family *family) {
-    for (double deadline = gs_running_time() + idle_wait_s; !is_idle(family); gs_sleep(0.0002))
+bool gs_cuda_family_becomes_idle(const gs_cuda_family *family) {
+    for (double deadline = gs_running_time() + idle_wait_s;
+         gs_launch_order_query(&family->order) == cudaErrorNotReady; gs_sleep(0.0002))
         if (gs_running_time() > deadline)
             return false;
     return true;

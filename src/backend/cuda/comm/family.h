@@ -24,7 +24,7 @@ gradsync_status gs_cuda_family_join(gs_cuda_relative *member, const gs_cuda_rela
 /* The last member frees the family. The GPU must be current. */
 void gs_cuda_family_leave(gs_cuda_relative *member);
 /* Waits a moment for all members' launches to end, and says whether they have. */
-bool gs_cuda_family_becomes_idle(gs_cuda_family *family);
+bool gs_cuda_family_becomes_idle(const gs_cuda_family *family);
 /* Tells every member's kernels of a failure, since one group's garbage can reach the others. */
 void gs_cuda_family_publish_failure(gs_cuda_family *family);
 

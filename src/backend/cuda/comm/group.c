@@ -109,6 +109,7 @@ static void dismantle(void *owner) {
         (void)cudaFree(group->scratch);
     if (group->host_scalars)
         (void)cudaFreeHost(group->host_scalars);
+    gs_connections_destroy(&group->comm.connections);
     gs_streams_destroy(&group->streams);
 }
 

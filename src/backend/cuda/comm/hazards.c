@@ -27,10 +27,6 @@ bool gs_nccl_graphs_register(void) {
     return read_parameter("NCCL_GRAPH_REGISTER", 1);
 }
 
-bool gs_nccl_orders_launches(void) {
-    return read_parameter("NCCL_LAUNCH_ORDER_IMPLICIT", 0);
-}
-
 gradsync_status gs_nccl_count_communicator(gs_control *control, atomic_int **counter) {
     const gs_membership *membership = gs_control_membership(control);
     static atomic_int communicators[MAX_DEVICES];
@@ -42,7 +38,7 @@ gradsync_status gs_nccl_count_communicator(gs_control *control, atomic_int **cou
         return GRADSYNC_OK;
     *counter = &communicators[device];
     if (atomic_fetch_add(*counter, 1) > 0 && !gs_control_is_part(control) &&
-        !gs_nccl_orders_launches())
+        !read_parameter("NCCL_LAUNCH_ORDER_IMPLICIT", 0))
         gs_log(GS_LOG_WARN, membership->rank,
                "a second group communicates on GPU %d, and collectives of two groups that overlap "
                "can deadlock; make it with gradsync_group_split, let one group's work end before "

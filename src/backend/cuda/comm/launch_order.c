@@ -19,7 +19,7 @@ void gs_launch_order_destroy(gs_launch_order *order) {
 }
 
 gradsync_status gs_launch_order_follow(const gs_launch_order *order, const gs_streams *streams) {
-    if (!order->last || order->is_implicit)
+    if (!order->last)
         return GRADSYNC_OK;
     if (streams->captured && streams->capture_id == order->capture_id)
         return GS_CUDA_STATUS(cudaStreamWaitEvent(streams->nccl, order->last_in_capture, 0));
@@ -35,4 +35,14 @@ gradsync_status gs_launch_order_record(gs_launch_order *order, const gs_streams 
     order->capture_id = streams->capture_id;
     GS_CUDA(cudaEventRecordWithFlags(order->last, streams->nccl, cudaEventRecordExternal));
     return GS_CUDA_STATUS(cudaEventRecord(order->last_in_capture, streams->nccl));
+}
+
+cudaError_t gs_launch_order_query(const gs_launch_order *order) {
+    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaError_t error = order->last ? cudaThreadExchangeStreamCaptureMode(&mode) : cudaSuccess;
+    if (!order->last || error != cudaSuccess)
+        return error;
+    cudaError_t state = cudaEventQuery(order->last);
+    error = cudaThreadExchangeStreamCaptureMode(&mode);
+    return error == cudaSuccess ? state : error;
 }

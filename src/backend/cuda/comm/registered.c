@@ -42,6 +42,8 @@ gradsync_status gs_registered_attach(gs_cuda_group *group, gs_registered *memory
         return gs_error(GRADSYNC_ERR_NCCL, "NCCL failed while registering %zu bytes: %s (%s)",
                         bytes, comm->nccl.ncclGetErrorString(result),
                         comm->nccl.ncclGetLastError(NULL));
+    if (memory->handle && comm->drains_before_connecting)
+        GS_TRY(gs_connections_add_range(&comm->connections, memory->data, bytes));
     return gs_control_status(group->base.control);
 }
 
@@ -119,6 +121,7 @@ void gs_registered_detach(gs_cuda_group *group, gs_registered *memory) {
      * address [register/register.cc: graphRefs]. New memory there would get the old mappings. */
     bool may_be_in_graph =
         memory->capture_id != group->streams.capture_id && gs_nccl_graphs_register();
+    gs_connections_remove_range(&group->comm.connections, memory->data);
     gradsync_status status =
         may_be_in_graph ? gs_registered_keep(group, memory) : deregister(group, memory->handle);
     if (gs_propagate_failure(group->base.control, status) == GRADSYNC_OK)

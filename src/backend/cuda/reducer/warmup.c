@@ -4,16 +4,13 @@
 #include "backend/cuda/reducer/pipeline.h"
 #include "backend/cuda/reducer/summary.h"
 
-#include <stdlib.h>
-
 /* The dummy buffer is no larger than this, since memory may be short. NCCL can change its algorithm
  * even at 1 GB, so the first step may still connect for a transfer that is larger. */
 static const size_t max_dummy_bytes = (size_t)128 << 20;
 
 typedef struct warmup {
     gs_cuda_exchanger *exchanger;
-    uint64_t *seen; /* a hash table of shapes, at most half full */
-    size_t capacity;
+    gs_key_set seen; /* shapes */
 } warmup;
 
 static size_t in_place_bytes(const gs_staging_plan *staging, const gs_transfer *transfer) {
@@ -23,18 +20,12 @@ static size_t in_place_bytes(const gs_staging_plan *staging, const gs_transfer *
     return count * (size_t)transfer->parts * gs_dtype_size(transfer->wire);
 }
 
-static bool is_new(warmup *r, const gs_transfer *transfer, gs_call_kind call) {
+static uint64_t shape_of(const warmup *r, const gs_transfer *transfer, gs_call_kind call) {
     const gs_segment *segments = r->exchanger->staging.segments + transfer->first_segment;
     uint64_t shape = gs_mix(gs_mix(call, transfer->wire), transfer->part_bytes);
     for (size_t i = transfer->num_staged; i < transfer->num_segments; i++)
         shape = gs_mix(shape, segments[i].count);
-    shape |= 1;
-    size_t at = shape % r->capacity;
-    while (r->seen[at] && r->seen[at] != shape)
-        at = (at + 1) % r->capacity;
-    bool was_seen = r->seen[at];
-    r->seen[at] = shape;
-    return !was_seen;
+    return shape;
 }
 
 /* The transfers of steps, with or without low rank, and then those of gathers, if any are likely.
@@ -57,10 +48,6 @@ static gradsync_status allocate(warmup *r) {
         bytes = gs_max(bytes, gs_min(in_place_bytes(staging, transfer), max_dummy_bytes));
     if (bytes > 0)
         GS_TRY(gs_device_allocate(&r->exchanger->dummy_buffer, bytes, "letting NCCL connect"));
-    r->capacity = 2 * (size_t)(transfers.end - transfers.begin) + 1;
-    r->seen = calloc(r->capacity, sizeof *r->seen);
-    if (!r->seen)
-        return gs_out_of_memory("the sizes of the transfers");
     /* Loading and allocating may wait for the process's other GPUs, so until every rank has done
      * both, no GPU may be waiting for another. */
     return gs_control_barrier(r->exchanger->group->base.control);
@@ -72,7 +59,9 @@ static gradsync_status run_transfers(warmup *r) {
     for (const gs_transfer *transfer = transfers.begin; transfer < transfers.end; transfer++) {
         bool gathers = transfer >= gs_all_transfers(&self->staging, GS_TRANSFER_GATHER).begin;
         gs_call_kind call = gathers ? GS_CALL_ALL_GATHER : gs_reducing_call(self->work.layout);
-        if (!is_new(r, transfer, call))
+        bool is_new;
+        GS_TRY(gs_key_set_add(&r->seen, shape_of(r, transfer, call), &is_new));
+        if (!is_new)
             continue;
         gs_transfer_op op = gs_transfer_op_of(self, transfer, call);
         size_t bytes = in_place_bytes(&self->staging, transfer);
@@ -105,7 +94,7 @@ gradsync_status gs_warm_up(gs_cuda_exchanger *self) {
         return GRADSYNC_OK;
     warmup r = {.exchanger = self};
     gradsync_status status = run(&r);
-    free(r.seen);
+    gs_key_set_destroy(&r.seen);
     /* After a failure, freeing could wait for a stuck transfer; release knows when it is safe. */
     GS_TRY(status);
     void *dummy = self->dummy_buffer;

@@ -35,6 +35,9 @@
 
 /* The first version with each behaviour. */
 enum {
+    /* A connection that fails leaves queued kernels alone, where it raised their abort flag
+     * [2.27.7 and 2.28.3 group.cc: asyncJobLaunch]. */
+    GS_NCCL_CONNECTS_WITHOUT_ABORTING = 22800,
     /* A launch on registered buffers can meet the machine's other ranks in a barrier, and that no
      * longer ends at an abort [2.28.3 misc/shmutils.cc: ncclShmemAllgather]. */
     GS_NCCL_BARRIER_IGNORES_ABORT = 22800
