@@ -236,7 +236,8 @@ typedef struct gs_backend_ops {
 
     /* ---- Recovery ---- */
     /* Optional. After a failure, blocks until this rank's work and that on `stream` have ended. */
-    gradsync_status (*await_idle)(gs_backend *backend, gradsync_stream stream);
+    gradsync_status (*await_idle)(gs_backend *backend, gs_interrupt *interrupt,
+                                  gradsync_stream stream);
     /* Optional; with no work queued. Blocks. An empty array's checksum is 0. */
     gradsync_status (*array_checksums)(gs_backend *backend, const gs_array *arrays, size_t count,
                                        uint64_t *checksums);

@@ -387,3 +387,16 @@ RANK_TEST(gpusim_allocated, freeing_waits_for_the_work_of_a_failed_group, .ranks
     me.memory->synchronize(me.stream);
     CHECK(!strstr(own_log(), "gradsync_free ignores"));
 }
+
+/* NCCL drops the registrations of all of a process's ranks in the last one's abort. */
+RANK_TEST(gpusim_allocated, memory_stays_until_all_threads_have_aborted, .ranks = {3},
+          .variants = 4, .threads = true) {
+    tensor values = allocated(GRADSYNC_F32, 10);
+    OK(gradsync_sync_gradients(me.group, values.data, values.count, me.stream));
+    OK(gradsync_barrier(me.group));
+    meet();
+    if (me.rank == 0)
+        gradsync_group_abort(me.group, "on purpose");
+    FAILS(await_failure(), GRADSYNC_ERR_ABORTED, "on purpose");
+    gradsync_free(me.group, values.data);
+}

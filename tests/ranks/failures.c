@@ -179,7 +179,13 @@ RANK_TEST(failures, the_timeout_can_come_from_the_environment, .ranks = {2}, .jo
     me.config.timeout_s = 0;
     set_number("GRADSYNC_TIMEOUT", me.rank ? 600 : (long long)plus_connecting(3));
     OK(join());
-    FAILS(me.rank ? await_failure() : gradsync_barrier(me.group), GRADSYNC_ERR_TIMEOUT, "rank 1");
+    if (me.rank == 0) {
+        FAILS(gradsync_barrier(me.group), GRADSYNC_ERR_TIMEOUT, "rank 1");
+        announce();
+        return;
+    }
+    await_announcements(1);
+    FAILS(await_failure(), GRADSYNC_ERR_TIMEOUT, "rank 1");
 }
 
 enum {

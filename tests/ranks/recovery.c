@@ -228,7 +228,8 @@ RANK_TEST(recovery, a_stopped_rank_comes_back_only_as_a_newcomer, .ranks = {3}, 
         fill(own.weights[COUNTS], 99);
         await_failure();
     } else {
-        OK(gradsync_set_timeout(me.group, 0.5));
+        /* A failed group keeps its timeout, so the recovery has to connect within this one. */
+        OK(gradsync_set_timeout(me.group, plus_connecting(0.5)));
         FAILS(train_step(&own), GRADSYNC_ERR_TIMEOUT, "rank 0");
         while (recover_trainer(&own) != GRADSYNC_OK || gradsync_num_workers(me.group) != 2 ||
                gradsync_set_timeout(me.group, 60) != GRADSYNC_OK)

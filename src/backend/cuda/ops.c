@@ -173,8 +173,9 @@ static gradsync_status copy_buffer(gs_exchanger *exchanger, void *buffer, void *
                   : gs_exchanger_copy(own(exchanger), buffer, host, bytes, cudaMemcpyHostToDevice));
 }
 
-static gradsync_status await_idle(gs_backend *backend, gradsync_stream stream) {
-    BLOCK(backend, gs_cuda_await_idle(gs_group_of(backend), stream));
+static gradsync_status await_idle(gs_backend *backend, gs_interrupt *interrupt,
+                                  gradsync_stream stream) {
+    BLOCK(backend, gs_cuda_await_idle(gs_group_of(backend), interrupt, stream));
 }
 
 static gradsync_status array_checksums(gs_backend *backend, const gs_array *arrays, size_t count,

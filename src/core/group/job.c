@@ -72,16 +72,20 @@ static bool is_interrupted(void *context) {
            (config->interrupted && config->interrupted(config->interrupt_context));
 }
 
+gs_interrupt gs_job_interrupt(gs_job *job) {
+    return (gs_interrupt){.interrupted = is_interrupted, .context = job};
+}
+
 gradsync_status gs_job_regroup(gradsync_group *group, gs_place *place) {
     gs_job *job = group->job;
-    gs_interrupt interrupt = {.interrupted = is_interrupted, .context = job};
+    gs_interrupt interrupt = gs_job_interrupt(job);
     gs_patience patience = {gs_control_timeout(gs_control_of(group)), &interrupt};
     return gs_agent_regroup(job->agent, &patience, place);
 }
 
 gradsync_status gs_job_enter(gradsync_group *group, const gs_place *place, gs_generation **old) {
     gs_job *job = group->job;
-    gs_interrupt interrupt = {.interrupted = is_interrupted, .context = job};
+    gs_interrupt interrupt = gs_job_interrupt(job);
     gs_control *control;
     gs_generation *next;
     GS_TRY(connect_members(place, connecting_s, gs_control_timeout(gs_control_of(group)),

@@ -40,5 +40,7 @@ gradsync_status gs_job_enter(gradsync_group *group, const gs_place *place, gs_ge
 void gs_job_record_abort(gs_job *job, const char *reason);
 /* ABORTED once that has been called. */
 gradsync_status gs_job_check_abort(const gs_job *job);
+/* Ends a recovery's waits at the program's interrupt, or at such an abort. */
+gs_interrupt gs_job_interrupt(gs_job *job);
 
 #endif

@@ -85,8 +85,10 @@ static gradsync_status come_to_rest(recovering *state) {
         return status;
     if (status != GRADSYNC_OK)
         backend->ops->drain(backend, state->stream);
-    if (status != GRADSYNC_OK && backend->ops->await_idle)
-        GS_TRY(backend->ops->await_idle(backend, state->stream));
+    if (status != GRADSYNC_OK && backend->ops->await_idle) {
+        gs_interrupt interrupt = gs_job_interrupt(state->job);
+        GS_TRY(backend->ops->await_idle(backend, &interrupt, state->stream));
+    }
     gs_reducers_rewind(state->group);
     return GRADSYNC_OK;
 }

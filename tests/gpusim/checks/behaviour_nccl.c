@@ -6,6 +6,7 @@
 #include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 enum {
     SHARD = 70001 /* more than a chunk, and odd */
@@ -264,6 +265,48 @@ static void from_2_28_a_failed_connection_spares_queued_sums(void) {
     run_ranks(2, fail_to_connect_behind_a_sum);
 }
 
+static void abort_behind_a_gate(rank_context *self) {
+    int *values = device_bytes(sizeof *values);
+    OK(poll_nccl(self->comm, sum(self, values, 1)));
+    OK(cudaStreamSynchronize(self->stream));
+    gate held;
+    if (self->rank == 0) {
+        close_gate(&held, self->stream);
+        OK(poll_nccl(self->comm, sum(self, values, 1)));
+        OK(ncclCommAbort(self->comm));
+        self->comm = NULL;
+        EXPECT(cudaStreamQuery(self->stream), cudaErrorNotReady);
+        open_gate(&held);
+        OK(cudaStreamSynchronize(self->stream));
+    }
+    rank_barrier();
+}
+
+static void first_abort_in_a_process_leaves_its_stream_busy(void) {
+    run_ranks(2, abort_behind_a_gate);
+}
+
+static void abort_four_sums(rank_context *self) {
+    int *values = device_bytes(sizeof *values);
+    OK(poll_nccl(self->comm, sum(self, values, 1)));
+    OK(cudaStreamSynchronize(self->stream));
+    if (self->rank == 0) {
+        struct timespec start, end;
+        for (int launch = 0; launch < 4; launch++)
+            OK(poll_nccl(self->comm, sum(self, values, 1)));
+        OK(clock_gettime(CLOCK_MONOTONIC, &start));
+        abort_rank(self);
+        OK(clock_gettime(CLOCK_MONOTONIC, &end));
+        CHECK(1000 * (end.tv_sec - start.tv_sec) + (end.tv_nsec - start.tv_nsec) / 1000000 >= 199);
+    }
+    rank_barrier();
+}
+
+static void each_aborted_launch_takes_its_time(void) {
+    OK(setenv("GPUSIM_NCCL_ABORT_MS", "50", 1));
+    run_ranks(2, abort_four_sums);
+}
+
 static void config_is_read_only_as_far_as_its_size(void) {
     ncclUniqueId id;
     ncclComm_t comm;
@@ -288,6 +331,8 @@ int run_nccl_behaviour(const char *filter) {
                                       CASE(small_dev_shm_fails_the_first_collective),
                                       CASE(before_2_28_a_failed_connection_spoils_a_queued_sum),
                                       CASE(from_2_28_a_failed_connection_spares_queued_sums),
+                                      CASE(first_abort_in_a_process_leaves_its_stream_busy),
+                                      CASE(each_aborted_launch_takes_its_time),
                                       CASE(config_is_read_only_as_far_as_its_size)};
     return run_cases(cases, COUNT(cases), filter);
 }

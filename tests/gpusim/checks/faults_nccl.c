@@ -164,6 +164,24 @@ static void buffer_freed_while_registered(void) {
     run_ranks(1, free_registered);
 }
 
+static void free_after_abort(rank_context *self) {
+    void *handle;
+    int *values = registered(self, &handle);
+    for (int turn = 0; turn < 2; turn++) {
+        if (self->rank == turn)
+            OK(ncclCommAbort(self->comm));
+        if (self->rank == turn && planted)
+            OK(ncclMemFree(values));
+        rank_barrier();
+    }
+    self->comm = NULL;
+    OK(ncclMemFree(values));
+}
+
+static void buffer_freed_before_the_last_rank_of_the_process_aborts(void) {
+    run_ranks(2, free_after_abort);
+}
+
 static void deregister_early(rank_context *self) {
     void *handle;
     gate held;
@@ -261,6 +279,7 @@ static const fault faults[] = {
 #endif
     {CASE(nccl_memory_given_to_cuda_free), "allocation from cudaMalloc"},
     {CASE(buffer_freed_while_registered), "still registered"},
+    {CASE(buffer_freed_before_the_last_rank_of_the_process_aborts), "still registered"},
     {CASE(buffer_deregistered_while_in_use), "still uses the buffer"},
     {CASE(only_one_rank_registers), "not registered alike"},
     {CASE(only_the_sender_registers), "not registered alike"},

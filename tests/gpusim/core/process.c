@@ -125,6 +125,7 @@ static void start(void) {
     sim_settings.slow_teardown = read_number("GPUSIM_SLOW_TEARDOWN", 0, 0, 1);
     sim_settings.nccl_version = (int)read_number("GPUSIM_NCCL_VERSION", 0, 0, INT_MAX);
     sim_settings.nccl_peer_error = (int)read_number("GPUSIM_NCCL_PEER_ERROR", 0, 0, 6);
+    sim_settings.nccl_abort_ms = (int)read_number("GPUSIM_NCCL_ABORT_MS", 3, 0, 60000);
     sim_settings.allows_overlap = read_number("GPUSIM_NCCL_ALLOW_OVERLAP", 0, 0, 1);
     const char *connections = getenv("CUDA_DEVICE_MAX_CONNECTIONS");
     sim_settings.one_queue = connections && strcmp(connections, "1") == 0;

@@ -18,6 +18,7 @@ typedef struct sim_configuration {
     int physical[SIM_MAX_DEVICES]; /* their numbers on the machine */
     int multiprocessors, compute_capability;
     uint64_t seed, fail_at;
+    int nccl_abort_ms;   /* how long each aborted launch takes */
     int nccl_version;    /* 0 for the header's */
     int nccl_peer_error; /* an ncclResult_t, or 0 if a lost or disagreeing peer is not reported */
     bool eager_loading, slow_teardown, allows_overlap, one_queue;

@@ -11,6 +11,7 @@
 
 pthread_cond_t comm_changed = PTHREAD_COND_INITIALIZER;
 static char last_error[256];
+static SIM_LIST(communicator *) joined; /* those whose init met the other ranks */
 
 ncclResult_t comm_fail(ncclResult_t error, const char *format, ...) {
     va_list arguments;
@@ -147,6 +148,8 @@ static ncclResult_t run_init(communicator *self) {
     sim_lock();
     if (result != ncclSuccess)
         return problem ? comm_fail(result, "%s", problem) : comm_connection_failure(self);
+    self->has_joined = true;
+    SIM_APPEND(joined, self);
     if (self->mesh.ranks == 1 || !connects_in_init())
         return ncclSuccess;
     self->connected_algorithms = UINT32_MAX;
@@ -191,13 +194,13 @@ void comm_await_job(communicator *self) {
 
 /* Slow teardown adds the other two waits: for the host's other ranks [proxy.cc: ncclProxyService],
  * and for the device, as any free does. */
-void comm_free(communicator *self) {
+static void free_resources(communicator *self) {
     drain(self);
-    sim_handle_remove(SIM_COMMUNICATOR, self);
     launch_forget(self);
     sim_command_release(self->last_launch);
     sim_unlock();
-    mesh_close(&self->mesh, sim_settings.slow_teardown);
+    if (!self->mesh_is_closed)
+        mesh_close(&self->mesh, sim_settings.slow_teardown);
     sim_lock();
     if (sim_settings.slow_teardown)
         sim_device_synchronize(self->device);
@@ -207,6 +210,44 @@ void comm_free(communicator *self) {
     free(self->tasks.items);
     free(self->streams.items);
     free(self);
+}
+
+/* A clique is the ranks of one communicator that share a process. */
+static bool in_one_clique(const communicator *a, const communicator *b) {
+    return memcmp(&a->mesh.id, &b->mesh.id, sizeof a->mesh.id) == 0;
+}
+
+static bool is_last_of_clique(const communicator *self) {
+    for (size_t i = 0; i < joined.count; i++)
+        if (!joined.items[i]->retired && in_one_clique(joined.items[i], self))
+            return false;
+    return true;
+}
+
+/* All but the last call return at once, with their launches still queued and their buffers still
+ * registered [init.cc: commReclaim]. An idle rank's peers do learn that it has gone. */
+void comm_free(communicator *self) {
+    sim_handle_remove(SIM_COMMUNICATOR, self);
+    self->retired = true;
+    if (!self->has_joined) {
+        free_resources(self);
+        return;
+    }
+    if (!is_last_of_clique(self)) {
+        self->mesh_is_closed = self->live_launches == 0;
+        if (self->mesh_is_closed)
+            mesh_close(&self->mesh, false);
+        return;
+    }
+    SIM_LIST(communicator *) clique = {0};
+    for (size_t i = joined.count; i-- > 0;)
+        if (in_one_clique(joined.items[i], self)) {
+            SIM_APPEND(clique, joined.items[i]);
+            joined.items[i] = joined.items[--joined.count];
+        }
+    for (size_t i = 0; i < clique.count; i++)
+        free_resources(clique.items[i]);
+    free(clique.items);
 }
 
 /* NCCL reads no more of a config than the caller's size field or its own struct covers, so any

@@ -25,7 +25,8 @@ typedef struct user_operator {
 typedef struct ncclComm {
     peer_mesh mesh;
     int device;
-    bool blocking, finalized, aborted;
+    bool blocking, has_joined, finalized, aborted;
+    bool retired, mesh_is_closed; /* a retired one waits to be freed with its clique */
 
     /* The job is put together in a group, then runs, and is over when the caller learns so. */
     job_kind job;
@@ -75,6 +76,7 @@ void comm_release_streams(communicator *self);
 /* Runs the job here if it need not wait, and else on a thread. */
 void comm_start_job(communicator *self);
 void comm_await_job(communicator *self);
+/* Frees nothing until it has been called for all of the process's ranks of that communicator. */
 void comm_free(communicator *self);
 
 void group_start(void);

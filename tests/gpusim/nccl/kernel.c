@@ -117,13 +117,16 @@ void kernel_spoil_if_flagged(peer_mesh *mesh, const bound_task *tasks, size_t co
 }
 
 /* An aborted kernel skips its work and exits as usual [device/primitives.h: checkAbort]. Outputs
- * are then left as they were, or spoilt: either can fool a caller. */
+ * are then left as they were, or spoilt: either can fool a caller. Each kernel first polls
+ * NCCL_SPINS_BEFORE_CHECK_ABORT times, so the delays of queued launches add up. */
 void kernel_run(peer_mesh *mesh, const task *tasks, size_t count, sim_run *run) {
     bound_task *bound = sim_allocate(count * sizeof *bound);
     for (size_t i = 0; i < count; i++)
         bound[i] = kernel_bind_task(&tasks[i], run);
     bool right = !mesh_is_stopped(mesh) && run_collectives(mesh, bound, count) &&
                  run_transfers(mesh, bound, count);
+    if (!right && mesh_is_stopped(mesh))
+        poll(NULL, 0, sim_settings.nccl_abort_ms);
     for (size_t i = 0; !right && i < count; i++)
         if (gs_mix(run->seed, i) % 2)
             spoil_output(&bound[i]);

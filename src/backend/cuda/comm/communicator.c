@@ -96,6 +96,7 @@ gradsync_status gs_comm_connect(gs_comm *comm) {
     GS_TRY(gs_nccl_count_communicator(control, &device_count));
     comm->device_count = device_count;
     GS_TRY(share_id(comm, &id));
+    GS_TRY(gs_clique_join(&id, &comm->clique));
 
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;

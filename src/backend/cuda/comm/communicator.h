@@ -2,6 +2,7 @@
 #ifndef GRADSYNC_BACKEND_CUDA_COMM_COMMUNICATOR_H
 #define GRADSYNC_BACKEND_CUDA_COMM_COMMUNICATOR_H
 
+#include "backend/cuda/comm/clique.h"
 #include "backend/cuda/comm/connections.h"
 #include "backend/cuda/comm/launch_order.h"
 #include "backend/cuda/runtime/nccl_table.h"
@@ -12,6 +13,7 @@ typedef struct gs_comm {
     gs_nccl nccl;         /* filled by connecting */
     pthread_mutex_t lock; /* around every call on the handle, since even polling changes it */
     ncclComm_t handle;    /* NULL once it is aborted or destroyed */
+    gs_clique *clique;    /* joined by connecting, and left by the owner */
     int rank, ranks;
     bool is_launching;      /* only NCCL may use its stream until a launch succeeds or is aborted */
     gs_launch_order *order; /* shared with related groups */

@@ -82,16 +82,8 @@ void gs_cuda_free_when_safe(gs_cuda_group *group, gs_deferred_free *entry) {
     group->deferred_frees = entry;
 }
 
-static void free_all(gs_deferred_free **list) {
-    while (*list) {
-        gs_deferred_free *entry = *list;
-        *list = entry->next;
-        entry->destroy(entry->object);
-    }
-}
-
 void gs_cuda_free_deferred(gs_cuda_group *group) {
-    free_all(&group->deferred_frees);
+    gs_deferred_free_all(&group->deferred_frees);
 }
 
 static void dismantle(void *owner) {
@@ -101,8 +93,8 @@ static void dismantle(void *owner) {
         pthread_join(group->deregistration.thread, NULL);
     if (group->deferred_frees || group->frees_after_communicator)
         await_queued_work(group);
-    free_all(&group->deferred_frees);
-    free_all(&group->frees_after_communicator);
+    gs_deferred_free_all(&group->deferred_frees);
+    gs_clique_leave(group->comm.clique, group->frees_after_communicator);
     if (group->device_scalars)
         (void)cudaFree(group->device_scalars);
     if (group->scratch)

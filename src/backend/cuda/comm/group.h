@@ -14,13 +14,6 @@ typedef struct gs_scalars {
     double values[GS_SCALARS_AT_ONCE];
 } gs_scalars;
 
-/* An object whose device memory could not safely be freed when it was released. */
-typedef struct gs_deferred_free {
-    void (*destroy)(void *object);
-    void *object; /* holds this struct */
-    struct gs_deferred_free *next;
-} gs_deferred_free;
-
 /* A call of ncclCommDeregister, which runs on a thread of its own. */
 typedef struct gs_deregistration {
     pthread_t thread;

@@ -4,7 +4,8 @@
 
 #include "backend/cuda/comm/group.h"
 
-gradsync_status gs_cuda_await_idle(gs_cuda_group *group, cudaStream_t stream);
+gradsync_status gs_cuda_await_idle(gs_cuda_group *group, gs_interrupt *interrupt,
+                                   cudaStream_t stream);
 gradsync_status gs_cuda_array_checksums(gs_cuda_group *group, const gs_array *arrays, size_t count,
                                         uint64_t *checksums);
 

@@ -113,7 +113,7 @@ gradsync_status gs_registered_keep(gs_cuda_group *group, gs_registered *memory) 
     return GRADSYNC_OK;
 }
 
-/* After a failure NCCL may still use the memory, and the abort drops the registration. */
+/* After a failure NCCL may still use the memory, and only the abort drops the registration. */
 void gs_registered_detach(gs_cuda_group *group, gs_registered *memory) {
     if (!memory->handle)
         return;
@@ -122,10 +122,12 @@ void gs_registered_detach(gs_cuda_group *group, gs_registered *memory) {
     bool may_be_in_graph =
         memory->capture_id != group->streams.capture_id && gs_nccl_graphs_register();
     gs_connections_remove_range(&group->comm.connections, memory->data);
-    gradsync_status status =
-        may_be_in_graph ? gs_registered_keep(group, memory) : deregister(group, memory->handle);
-    if (gs_propagate_failure(group->base.control, status) == GRADSYNC_OK)
+    gs_control *control = group->base.control;
+    if (!may_be_in_graph &&
+        gs_propagate_failure(control, deregister(group, memory->handle)) == GRADSYNC_OK)
         memory->handle = NULL;
+    else
+        (void)gs_propagate_failure(control, gs_registered_keep(group, memory));
 }
 
 /* ---- gradsync_allocate ----------------------------------------------------------------------- */

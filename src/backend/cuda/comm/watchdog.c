@@ -126,6 +126,13 @@ bool gs_watchdog_await_abort(gs_watchdog *watchdog) {
     return has_aborted;
 }
 
+bool gs_watchdog_has_aborted(gs_watchdog *watchdog) {
+    pthread_mutex_lock(&watchdog->lock);
+    bool has_aborted = watchdog->has_aborted;
+    pthread_mutex_unlock(&watchdog->lock);
+    return has_aborted;
+}
+
 void gs_watchdog_start_closing(gs_watchdog *watchdog) {
     set_flag(watchdog, &watchdog->closing);
 }

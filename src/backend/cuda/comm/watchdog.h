@@ -28,6 +28,7 @@ gradsync_status gs_watchdog_start(gs_watchdog *watchdog, gs_watchdog_duty duty);
 /* Waits for NCCL's abort after a failure. False if the deadline passed first: freeing device memory
  * might then never return. */
 bool gs_watchdog_await_abort(gs_watchdog *watchdog);
+bool gs_watchdog_has_aborted(gs_watchdog *watchdog);
 void gs_watchdog_start_closing(gs_watchdog *watchdog);
 /* Dismantles and frees the owner. If NCCL's teardown outlasts the deadline, this returns, and the
  * thread does both when the teardown ends. */

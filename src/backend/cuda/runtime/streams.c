@@ -225,10 +225,12 @@ bool gs_streams_awaits_ranks(const gs_streams *streams) {
     return signals->replays_ended != signals->replays_started;
 }
 
+static uint64_t count_arrivals(const gs_signals *signals) {
+    return signals->arrived[GS_ON_NCCL_STREAM] + signals->arrived[GS_ON_UNFLATTEN_STREAM];
+}
+
 gradsync_status gs_streams_keep_waiting(gs_streams *streams, gs_wait_state *waiting) {
-    const gs_signals *signals = streams->signals;
-    uint64_t progress = signals->arrived[GS_ON_NCCL_STREAM] +
-                        signals->arrived[GS_ON_UNFLATTEN_STREAM] + signals->replays_ended;
+    uint64_t progress = count_arrivals(streams->signals) + streams->signals->replays_ended;
     if (progress != waiting->progress)
         waiting->wait = (gs_wait){0};
     waiting->progress = progress;
@@ -287,11 +289,15 @@ gradsync_status gs_streams_await(gs_streams *streams) {
 void gs_streams_quiesce(gs_streams *streams) {
     if (streams->captured || cover_open_operation(streams) != GRADSYNC_OK)
         return;
-    if (streams->drain_deadline == 0)
-        streams->drain_deadline = gs_running_time() + drain_s;
-    for (double started = 0; cudaEventQuery(streams->done) == cudaErrorNotReady &&
-                             gs_running_time() < streams->drain_deadline;)
-        nap(&started);
+    for (double started = 0; cudaEventQuery(streams->done) == cudaErrorNotReady; nap(&started)) {
+        /* Each aborted launch takes its time to end, so the deadline moves on as they do. */
+        uint64_t arrived = count_arrivals(streams->signals);
+        if (streams->drain_deadline == 0 || arrived != streams->drained_arrivals)
+            streams->drain_deadline = gs_running_time() + drain_s;
+        streams->drained_arrivals = arrived;
+        if (gs_running_time() >= streams->drain_deadline)
+            return;
+    }
 }
 
 void gs_streams_drain(gs_streams *streams, cudaStream_t caller) {

@@ -51,8 +51,9 @@ typedef struct gs_streams {
     uint64_t counted_replays;
     int open_operations;
     uint64_t closed_operations;
-    double drain_deadline; /* 0 until the first wait after a failure */
-    bool captured;         /* the open operations, or else the last one, are being captured */
+    double drain_deadline;     /* 0 until the first wait after a failure */
+    uint64_t drained_arrivals; /* the count of arrivals when that deadline was set */
+    bool captured;             /* the open operations, or else the last one, are being captured */
 } gs_streams;
 
 /* The streams must be destroyed even if this fails. */
@@ -118,7 +119,7 @@ gradsync_status gs_streams_pause(gs_streams *streams, gs_wait_state *waiting);
 /* Blocks until all queued work is done, or the group fails. */
 gradsync_status gs_streams_await(gs_streams *streams);
 /* After a failure, waits for the abort to end the queued work. All such waits share one short
- * deadline. */
+ * deadline, which starts anew whenever a transfer ends. */
 void gs_streams_quiesce(gs_streams *streams);
 /* The same if an operation is open, which this ends. `caller` waits for whatever work is left. */
 void gs_streams_drain(gs_streams *streams, cudaStream_t caller);
