@@ -5,6 +5,9 @@ if(NOT GRADSYNC_HAS_CUDA)
 endif()
 
 add_subdirectory(cuda)
+target_sources(gradsync_internal PRIVATE graph_registration.c)
+set_source_files_properties(graph_registration.c TARGET_DIRECTORY gradsync_internal PROPERTIES
+  COMPILE_DEFINITIONS $<TARGET_PROPERTY:gradsync_nvidia_headers,INTERFACE_COMPILE_DEFINITIONS>)
 target_sources(gradsync PRIVATE with_cuda.c)
 target_link_libraries(gradsync PRIVATE gradsync_nvidia_headers)
 target_compile_definitions(gradsync PRIVATE

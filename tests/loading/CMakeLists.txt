@@ -36,6 +36,9 @@ endif()
 add_executable(open_nccl open_nccl.c ${PROJECT_SOURCE_DIR}/src/backend/cuda/runtime/nccl_table.c)
 target_link_libraries(open_nccl PRIVATE gradsync_private gradsync_nvidia_headers)
 
+add_executable(captures_register captures_register.c)
+target_link_libraries(captures_register PRIVATE gradsync_private)
+
 add_library(hide_libraries MODULE hide_libraries.c)
 
 cmake_path(GET CUDA_cudart_LIBRARY PARENT_PATH cudart_directory)

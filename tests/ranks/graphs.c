@@ -413,3 +413,20 @@ RANK_TEST(graphs, replays_clip_over_the_model_group, .ranks = {2, 4}) {
     gradsync_group_destroy(parts);
     me.group = world;
 }
+
+RANK_TEST(graphs, a_capture_gives_no_earlier_steps_result, .ranks = {1, 2}) {
+    model net = MODEL(CONFIG(.measure_norm = true), F32(16));
+    fill_model(net, 1);
+    OK(gradsync_reducer_skip(net.reducer));
+    CHECK(finish_step(net).skipped);
+    gradsync_result result = {.struct_size = sizeof result};
+    begin_capture(me.stream);
+    OK(gradsync_reducer_finish(net.reducer, me.stream));
+    BAD_ORDER(gradsync_reducer_result(net.reducer, &result), "capture");
+    BAD_ORDER(gradsync_wait(me.group), "capture");
+    cudaGraphExec_t graph = end_capture(me.stream);
+    CUDA(cudaGraphLaunch(graph, me.stream));
+    result = result_of(net);
+    CHECK(result.apply && !result.skipped);
+    CUDA(cudaGraphExecDestroy(graph));
+}

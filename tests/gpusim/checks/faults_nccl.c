@@ -182,6 +182,23 @@ static void buffer_freed_before_the_last_rank_of_the_process_aborts(void) {
     run_ranks(2, free_after_abort);
 }
 
+static void capture_twice(rank_context *self) {
+    for (int turn = 0; turn < 2; turn++) {
+        cudaGraph_t graph;
+        int *values = zeros();
+        OK(cudaStreamBeginCapture(self->stream, cudaStreamCaptureModeThreadLocal));
+        OK(poll_nccl(self->comm, sum(self, values, values, VALUES)));
+        OK(cudaStreamEndCapture(self->stream, &graph));
+        OK(cudaGraphDestroy(graph));
+        OK(cudaFree(values));
+    }
+}
+
+static void capture_after_a_captured_buffer_is_freed(void) {
+    OK(planted ? unsetenv("NCCL_GRAPH_REGISTER") : setenv("NCCL_GRAPH_REGISTER", "0", 1));
+    run_ranks(2, capture_twice);
+}
+
 static void deregister_early(rank_context *self) {
     void *handle;
     gate held;
@@ -280,6 +297,7 @@ static const fault faults[] = {
     {CASE(nccl_memory_given_to_cuda_free), "allocation from cudaMalloc"},
     {CASE(buffer_freed_while_registered), "still registered"},
     {CASE(buffer_freed_before_the_last_rank_of_the_process_aborts), "still registered"},
+    {CASE(capture_after_a_captured_buffer_is_freed), "would get its old pages"},
     {CASE(buffer_deregistered_while_in_use), "still uses the buffer"},
     {CASE(only_one_rank_registers), "not registered alike"},
     {CASE(only_the_sender_registers), "not registered alike"},

@@ -45,6 +45,7 @@ typedef struct ncclComm {
     sim_command *last_launch;
     size_t live_launches; /* queued, or held by a graph */
     SIM_LIST(registration *) registrations;
+    SIM_LIST(uint64_t) captured_blocks; /* where the allocations begin that captures registered */
     SIM_LIST(user_operator) operators;
 } communicator;
 
@@ -87,7 +88,7 @@ ncclResult_t group_end(ncclResult_t result);
 
 /* Fills in the task's registrations. */
 void registrations_find(const communicator *self, task *call);
-void registrations_note_launch(const task *call, bool captured);
+void registrations_note_launch(communicator *self, const task *call, bool captured);
 void registrations_free(communicator *self);
 /* Returns NULL unless the communicator has such an operator. */
 user_operator *operator_find(const communicator *self, ncclRedOp_t op);

@@ -143,7 +143,7 @@ static sim_work *pack(communicator *self) {
         const task *call = &self->tasks.items[i];
         packed->tasks[i] = *call;
         count_users(call, 1);
-        registrations_note_launch(call, self->streams.items[0]->capture != NULL);
+        registrations_note_launch(self, call, self->streams.items[0]->capture != NULL);
         if (call->kind != RECEIVE)
             packed->work.nccl_bytes += gs_max(call->input_bytes, call->output_bytes);
     }

@@ -16,6 +16,39 @@ ncclResult_t ncclMemFree(void *ptr) {
     return error == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
 }
 
+/* NCCL reads the variable once, in its first capture [register/coll_reg.cc]. */
+static bool captures_register(void) {
+    static int setting = -1;
+    if (setting < 0)
+        setting = !variable_is("NCCL_GRAPH_REGISTER", "0");
+    return setting;
+}
+
+/* A capture's registration outlives its graph by up to eleven launches, and is found by address
+ * [group.cc: GROUP_MAX_RECLAIM_STEPS; register/register.cc: ncclRegister]. gpusim reuses no
+ * address, so any new registration stands for one at the freed address. */
+static void refuse_stale_registrations(const communicator *self) {
+    for (size_t i = 0; i < self->captured_blocks.count; i++)
+        if (!sim_block_find(self->captured_blocks.items[i]))
+            sim_violation("%s: a capture registered the memory at %#llx, which has been freed; new "
+                          "memory there would get its old pages [transport/nvls.cc: "
+                          "nvlsRegisterBuffer]",
+                          sim_call_name(), (unsigned long long)self->captured_blocks.items[i]);
+}
+
+/* A capture registers the whole allocation of any buffer, whatever NCCL_LOCAL_REGISTER says
+ * [transport/nvls.cc: ncclNvlsGraphRegisterBuffer; transport/net.cc: ncclNetGraphRegisterBuffer].
+ */
+static void register_for_graph(communicator *self, const void *buffer, size_t bytes) {
+    const sim_block *block = bytes > 0 ? sim_block_find((uintptr_t)buffer) : NULL;
+    if (!block || block->pinned)
+        return;
+    for (size_t i = 0; i < self->captured_blocks.count; i++)
+        if (self->captured_blocks.items[i] == block->begin)
+            return;
+    SIM_APPEND(self->captured_blocks, block->begin);
+}
+
 static ncclResult_t add(communicator *self, void *buffer, size_t bytes, void **handle) {
     uint64_t begin = (uintptr_t)buffer;
     sim_block *block = sim_block_find(begin);
@@ -26,6 +59,7 @@ static ncclResult_t add(communicator *self, void *buffer, size_t bytes, void **h
     *handle = NULL;
     if (variable_is("NCCL_LOCAL_REGISTER", "0"))
         return ncclSuccess;
+    refuse_stale_registrations(self);
     registration *added = sim_allocate(sizeof *added);
     *added = (registration){.block = block, .begin = begin, .end = begin + bytes};
     block->registrations++;
@@ -71,7 +105,7 @@ static void drop(communicator *self, size_t index) {
 static void release(communicator *self, size_t index) {
     const registration *ending = self->registrations.items[index];
     check_unused(ending);
-    if (ending->was_captured && !variable_is("NCCL_GRAPH_REGISTER", "0"))
+    if (ending->was_captured)
         return;
     /* The machine's other ranks have mapped it [transport/p2p.cc: ncclIpcDeregBuffer]. */
     if (ending->was_used) {
@@ -111,6 +145,7 @@ void registrations_free(communicator *self) {
     while (self->registrations.count > 0)
         drop(self, 0);
     free(self->registrations.items);
+    free(self->captured_blocks.items);
 }
 
 static registration *find(const communicator *self, const void *buffer, size_t bytes) {
@@ -122,11 +157,17 @@ static registration *find(const communicator *self, const void *buffer, size_t b
     return NULL;
 }
 
-void registrations_note_launch(const task *call, bool captured) {
+void registrations_note_launch(communicator *self, const task *call, bool captured) {
+    bool registers = captured && captures_register();
+    if (registers && self->mesh.ranks > 1) {
+        refuse_stale_registrations(self);
+        register_for_graph(self, call->input, call->input_bytes);
+        register_for_graph(self, call->output, call->output_bytes);
+    }
     for (int side = 0; side < 2; side++)
         if (call->registered[side]) {
             call->registered[side]->was_used = true;
-            call->registered[side]->was_captured |= captured;
+            call->registered[side]->was_captured |= registers;
         }
 }
 

@@ -84,19 +84,19 @@ static gradsync_status share_id(gs_comm *comm, ncclUniqueId *id) {
 
 gradsync_status gs_comm_connect(gs_comm *comm) {
     gs_control *control = comm->streams->control;
-    const gs_membership *membership = gs_control_membership(control);
     ncclUniqueId id;
     GS_TRY(gs_nccl_open(&comm->nccl));
     comm->drains_before_connecting =
         comm->ranks > 1 && comm->nccl.version < GS_NCCL_CONNECTS_WITHOUT_ABORTING;
     if (comm->drains_before_connecting)
         GS_TRY(gs_launch_order_start(comm->order));
-    gs_nccl_check_variables(membership);
+    GS_TRY(share_id(comm, &id));
+    GS_TRY(gs_clique_join(&id, &comm->clique));
+    /* On rank 0, making the id has loaded nccl.conf into the environment [misc/param.cc]. */
+    gs_nccl_check_variables(gs_control_membership(control));
     atomic_int *device_count;
     GS_TRY(gs_nccl_count_communicator(control, &device_count));
     comm->device_count = device_count;
-    GS_TRY(share_id(comm, &id));
-    GS_TRY(gs_clique_join(&id, &comm->clique));
 
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;

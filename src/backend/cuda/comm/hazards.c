@@ -23,10 +23,6 @@ void gs_nccl_check_variables(const gs_membership *membership) {
                "NCCL_COMM_BLOCKING is 1, so a lost rank can hang this one; unset it to be safe");
 }
 
-bool gs_nccl_graphs_register(void) {
-    return read_parameter("NCCL_GRAPH_REGISTER", 1);
-}
-
 gradsync_status gs_nccl_count_communicator(gs_control *control, atomic_int **counter) {
     const gs_membership *membership = gs_control_membership(control);
     static atomic_int communicators[MAX_DEVICES];

@@ -1,6 +1,6 @@
 #include "backend/cuda/comm/registered.h"
 
-#include "backend/cuda/comm/hazards.h"
+#include "backend/graph_registration.h"
 #include "base/system.h"
 
 #include <stdlib.h>
@@ -14,7 +14,8 @@ gradsync_status gs_registered_allocate(gs_cuda_group *group, size_t bytes, const
     void *data;
     ncclResult_t result = nccl->ncclMemAlloc(&data, bytes);
     if (result == ncclSuccess) {
-        *memory = (gs_registered){.data = data, .release = nccl->ncclMemFree};
+        *memory = (gs_registered){
+            .data = data, .release = nccl->ncclMemFree, .capture_id = group->streams.capture_id};
         return GRADSYNC_OK;
     }
     /* NCCL reports a lack of memory like any other error of CUDA's [allocator.cc]. */
@@ -113,14 +114,16 @@ gradsync_status gs_registered_keep(gs_cuda_group *group, gs_registered *memory) 
     return GRADSYNC_OK;
 }
 
+bool gs_registered_by_captures(const gs_cuda_group *group) {
+    return group->streams.communicates && gs_captures_may_register();
+}
+
 /* After a failure NCCL may still use the memory, and only the abort drops the registration. */
 void gs_registered_detach(gs_cuda_group *group, gs_registered *memory) {
-    if (!memory->handle)
+    bool may_be_in_graph = memory->release && memory->capture_id != group->streams.capture_id &&
+                           gs_registered_by_captures(group);
+    if (!memory->handle && !may_be_in_graph)
         return;
-    /* A graph's reference to a registration outlives the graph, and NCCL finds registrations by
-     * address [register/register.cc: graphRefs]. New memory there would get the old mappings. */
-    bool may_be_in_graph =
-        memory->capture_id != group->streams.capture_id && gs_nccl_graphs_register();
     gs_connections_remove_range(&group->comm.connections, memory->data);
     gs_control *control = group->base.control;
     if (!may_be_in_graph &&

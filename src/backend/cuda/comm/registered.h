@@ -10,14 +10,17 @@ typedef struct gs_registered {
     void *data;
     void *handle;                        /* NULL if there is nothing to deregister */
     ncclResult_t (*release)(void *data); /* NULL once the group has taken the memory over */
-    unsigned long long capture_id;       /* the group's last capture before it was registered */
+    unsigned long long capture_id; /* the group's last capture before the memory became its own */
 } gs_registered;
 
 /* `what` names the memory's purpose in an error message. */
 gradsync_status gs_registered_allocate(gs_cuda_group *group, size_t bytes, const char *what,
                                        gs_registered *memory);
 gradsync_status gs_registered_attach(gs_cuda_group *group, gs_registered *memory, size_t bytes);
-/* No queued work or graph may use the memory. Both also take memory that was never allocated. */
+/* Whether NCCL may hold registrations that the group's captures made of its own accord. */
+bool gs_registered_by_captures(const gs_cuda_group *group);
+/* Deregisters the memory, or keeps it if NCCL may not let go. No queued work or graph may use it.
+ * This and freeing also take memory that was never allocated. */
 void gs_registered_detach(gs_cuda_group *group, gs_registered *memory);
 /* Hands memory over to the group, which releases it once its communicator has ended. */
 gradsync_status gs_registered_keep(gs_cuda_group *group, gs_registered *memory);

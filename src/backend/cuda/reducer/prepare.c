@@ -92,18 +92,19 @@ static ncclResult_t free_plain_block(void *block) {
     return cudaFree(block) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
 }
 
-/* A captured gather, broadcast or flatten goes on using the old slots and segments. */
-static gradsync_status leave_staging_to_graphs(gs_cuda_exchanger *self) {
-    gs_registered plain = {self->base.blocks[GS_BLOCK_UNTIL_REPLAN], .release = free_plain_block};
-    GS_TRY(gs_registered_keep(self->group,
-                              self->registered_staging.data ? &self->registered_staging : &plain));
-    self->base.blocks[GS_BLOCK_UNTIL_REPLAN] = NULL;
+/* The group frees the block once its communicator has ended. */
+static gradsync_status leave_to_graphs(gs_cuda_exchanger *self, gs_block block) {
+    gs_registered plain = {self->base.blocks[block], .release = free_plain_block};
+    bool is_registered = block == GS_BLOCK_UNTIL_REPLAN && self->registered_staging.data;
+    GS_TRY(gs_registered_keep(self->group, is_registered ? &self->registered_staging : &plain));
+    self->base.blocks[block] = NULL;
     return GRADSYNC_OK;
 }
 
 gradsync_status gs_cuda_replan(gs_cuda_exchanger *self) {
+    /* A captured gather, broadcast or flatten goes on using the old slots and segments. */
     if (self->in_graph)
-        GS_TRY(leave_staging_to_graphs(self));
+        GS_TRY(leave_to_graphs(self, GS_BLOCK_UNTIL_REPLAN));
     gs_registered_detach(self->group, &self->registered_staging);
     GS_TRY(gs_control_status(self->group->base.control));
     GS_TRY(gs_cuda_status(destroy_staging(self), "cudaFree"));
@@ -121,7 +122,9 @@ void gs_cuda_move(gs_exchanger *exchanger, gs_backend *backend) {
     exchanger->backend = backend;
     ((gs_cuda_exchanger *)exchanger)->group = gs_group_of(backend);
     /* The registration ends with the old communicator. */
-    ((gs_cuda_exchanger *)exchanger)->registered_staging.handle = NULL;
+    gs_registered *staging = &((gs_cuda_exchanger *)exchanger)->registered_staging;
+    staging->handle = NULL;
+    staging->capture_id = gs_group_of(backend)->streams.capture_id;
 }
 
 gradsync_status gs_cuda_restart(gs_cuda_exchanger *self, bool after_failure) {
@@ -165,6 +168,11 @@ static void destroy(void *exchanger) {
 }
 
 void gs_cuda_release(gs_cuda_exchanger *self) {
+    if (self->in_graph && gs_registered_by_captures(self->group)) {
+        gs_control *control = self->group->base.control;
+        (void)gs_propagate_failure(control, leave_to_graphs(self, GS_BLOCK_UNTIL_REPLAN));
+        (void)gs_propagate_failure(control, leave_to_graphs(self, GS_BLOCK_UNTIL_DESTROY));
+    }
     gs_registered_detach(self->group, &self->registered_staging);
     self->deferred_free = (gs_deferred_free){.destroy = destroy, .object = self};
     gs_cuda_free_when_safe(self->group, &self->deferred_free);

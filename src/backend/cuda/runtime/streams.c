@@ -99,18 +99,23 @@ static gradsync_status check_same_capture(const gs_streams *streams, cudaStream_
                     "and this stream is in another capture");
 }
 
+/* The library's streams stay in a capture until the application ends it. */
+gradsync_status gs_streams_check_not_captured(gs_streams *streams, const char *objection) {
+    if (streams->has_captured)
+        GS_TRY(is_capturing(streams->nccl, &streams->has_captured));
+    if (!streams->has_captured)
+        return GRADSYNC_OK;
+    return gs_error(GRADSYNC_ERR_ORDER,
+                    "a graph capture holds this group's work, and %s; end the capture first",
+                    objection);
+}
+
 gradsync_status gs_streams_is_capturing(gs_streams *streams, cudaStream_t stream, bool *capturing) {
     GS_TRY(is_capturing(stream, capturing));
     if (*capturing && streams->captured && streams->open_operations > 0)
         return check_same_capture(streams, stream);
-    if (*capturing || !streams->has_captured)
-        return GRADSYNC_OK;
-    /* The library's streams stay in a capture until the application ends it. */
-    GS_TRY(is_capturing(streams->nccl, &streams->has_captured));
-    if (!streams->has_captured)
-        return GRADSYNC_OK;
-    return gs_error(GRADSYNC_ERR_ORDER, "a graph capture holds this group's work, and this stream "
-                                        "is not being captured; end the capture first");
+    return *capturing ? GRADSYNC_OK
+                      : gs_streams_check_not_captured(streams, "this stream is not being captured");
 }
 
 /* A wait takes the event as it is recorded at that moment, so one event serves every handoff. */

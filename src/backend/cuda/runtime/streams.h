@@ -61,6 +61,8 @@ gradsync_status gs_streams_create(gs_streams *streams, gs_control *control, bool
 /* Also safe on zeroed streams. */
 void gs_streams_destroy(gs_streams *streams);
 
+/* Gives ORDER, with the objection, while a capture holds these streams. */
+gradsync_status gs_streams_check_not_captured(gs_streams *streams, const char *objection);
 gradsync_status gs_streams_is_capturing(gs_streams *streams, cudaStream_t stream, bool *capturing);
 /* Later work on `to` waits for what is on `from` now. */
 gradsync_status gs_stream_wait(gs_streams *streams, cudaStream_t from, cudaStream_t to);
