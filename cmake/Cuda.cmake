@@ -5,22 +5,31 @@ if(NOT GRADSYNC_CUDA)
   return()
 endif()
 
+# pip hides the output of a build that succeeds, so there the host-only library must be asked for.
+function(leave_out_cuda reason)
+  if(SKBUILD)
+    message(FATAL_ERROR " gradsync: ${reason}.\n"
+                        " To install without GPU support, set CMAKE_ARGS=-DGRADSYNC_CUDA=OFF")
+  endif()
+  message(NOTICE "gradsync: ${reason}; building the host-only library")
+endfunction()
+
 find_package(CUDAToolkit 12.1 QUIET)
 if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
-  message(NOTICE "gradsync: no CUDA toolkit 12.1 or later; building the host-only library")
+  leave_out_cuda("no CUDA toolkit 12.1 or later (put nvcc on the PATH, or set CUDAToolkit_ROOT)")
   return()
 endif()
 set(GRADSYNC_OLDEST_NCCL 2.27.3) # after a failure, older ones can hang or crash the process
 find_package(NCCL ${GRADSYNC_OLDEST_NCCL})
 if(NOT NCCL_FOUND)
-  message(NOTICE "gradsync: no NCCL ${GRADSYNC_OLDEST_NCCL} or later (set NCCL_ROOT); "
-                 "building the host-only library")
+  set(package "nvidia-nccl-cu${CUDAToolkit_VERSION_MAJOR}>=${GRADSYNC_OLDEST_NCCL}")
+  leave_out_cuda(
+    "no NCCL ${GRADSYNC_OLDEST_NCCL} or later (run pip install '${package}', or set NCCL_ROOT)")
   return()
 endif()
 find_package(Cublas)
 if(NOT Cublas_FOUND)
-  message(NOTICE "gradsync: no cuBLAS in the CUDA toolkit or in Python's nvidia package; "
-                 "building the host-only library")
+  leave_out_cuda("no cuBLAS in the CUDA toolkit or in Python's nvidia package")
   return()
 endif()
 set(GRADSYNC_HAS_CUDA ON)

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # usage: loading.sh TEST
 # Checks which of NVIDIA's libraries a process loads, and from where. CMakeLists.txt sets SOURCE,
-# BUILD, CUDA_ROOT, CUDA_MAJOR, CUDART_DIRECTORY, NCCL_DIRECTORY, CUBLAS_LIBRARY and
-# CUBLAS_INCLUDE_DIR.
+# BUILD, CC, CUDA_ROOT, CUDA_MAJOR, CUDART_DIRECTORY, NCCL_DIRECTORY, NCCL_INCLUDE_DIR,
+# CUBLAS_LIBRARY and CUBLAS_INCLUDE_DIR.
 set -euo pipefail
 scratch=$(realpath "$(mktemp -d)")
 trap 'rm -rf "$scratch"' EXIT
@@ -180,6 +180,44 @@ test_real_nccl_2_26_is_refused() {
         "pip install 'nvidia-nccl-cu$CUDA_MAJOR>=2.27.3'"
 }
 
+# usage: oldest_runtime MAJOR
+# Prints the directory of the oldest libcudart that a PyTorch for that major version may bring.
+oldest_runtime() {
+    if (($1 == 12)); then
+        echo "$(wheel nvidia-cuda-runtime-cu12 12.1.105)/nvidia/cuda_runtime/lib"
+    else
+        echo "$(wheel nvidia-cuda-runtime "$1.0.48")/nvidia/cu$1/lib"
+    fi
+}
+
+# Without a GPU the program fails afterwards, when the module finds none.
+test_the_module_loads_beside_the_oldest_runtime() {
+    local directory
+    directory=$(oldest_runtime "$CUDA_MAJOR")
+    "$programs/program" passthrough "$directory/$cudart" >output || true
+    grep -xF "$directory/$cudart" output
+    grep -xF "$module" output
+}
+
+# The headers choose among the runtime's functions, so this needs no toolkit of CUDA 12. The files
+# that use cuBLAS are left out, since its header is of this toolkit.
+test_cuda_12_9_headers_call_only_what_12_1_has() {
+    local runtime compiler oldest sources
+    mapfile -t sources < <(grep -L 'cublas\.h"' "$SOURCE"/src/backend/cuda/{.,*}/*.c)
+    runtime=$(wheel nvidia-cuda-runtime-cu12 12.9.79)/nvidia/cuda_runtime
+    compiler=$(wheel nvidia-cuda-nvcc-cu12 12.9.86)/nvidia/cuda_nvcc
+    oldest=$(oldest_runtime 12)
+    "$CC" -shared -fPIC -o module.so -D_GNU_SOURCE -DGRADSYNC_CUDA_MAJOR=12 \
+        -DGRADSYNC_{CUDART,NCCL,CUBLAS}_DIRECTORY='""' -DGRADSYNC_OLDEST_NCCL='""' \
+        -DGRADSYNC_OLDEST_NCCL_CODE=0 -I"$SOURCE"/{include,src,cuda} \
+        -isystem"$runtime/include" -isystem"$compiler/include" \
+        -idirafter"$NCCL_INCLUDE_DIR" "${sources[@]}"
+    nm -D --undefined-only module.so | grep -o ' cuda\w*' | sort >called
+    nm -D --defined-only "$oldest/libcudart.so.12" | grep -o ' cuda\w*' | sort >defined
+    grep -x ' cudaMalloc' called
+    prints "" comm -23 called defined
+}
+
 # Makes ./toolkit, a CUDA toolkit without NCCL and cuBLAS, and lays its cuBLAS out as a wheel.
 make_bare_toolkit() {
     local package=packages/nvidia/cublas
@@ -212,6 +250,35 @@ test_builds_with_only_wheels_and_an_old_header() {
     done
     cmake --build build --parallel 2 --target gradsync_cli digits gpusim_nccl gpusim_cublas peer_gpu
     on_gpusim build/gradsync run -n 2 -- build/gradsync check --memory cuda >output
+    grep -x 'OK: 2 ranks, CUDA memory' output
+}
+
+# usage: pip_install [CMAKE_OPTION...]
+# Installs into ./user, which is not on the PATH, with only ./toolkit and that environment to draw on.
+pip_install() {
+    local options=(-DGRADSYNC_ARCHITECTURES= -DCMAKE_C_FLAGS_RELWITHDEBINFO=-O0
+        "-DCMAKE_CUDA_COMPILER=$scratch/toolkit/bin/nvcc" "-DCUDAToolkit_ROOT=$scratch/toolkit"
+        "-DCMAKE_IGNORE_PATH=/usr/include;/usr/local/include"
+        -DCMAKE_FIND_USE_CMAKE_SYSTEM_PATH=OFF "$@")
+    env -u NCCL_ROOT PYTHON="$scratch/bare/bin/python" CMAKE_ARGS="${options[*]}" \
+        CMAKE_BUILD_PARALLEL_LEVEL=2 user/bin/pip install "$SOURCE"
+}
+
+test_pip_builds_the_gpu_half_or_says_why_not() {
+    local nccl site
+    nccl=$(wheel nvidia-nccl-cu12 2.27.3)/nvidia/nccl
+    make_bare_toolkit
+    "${PYTHON:-python3}" -m venv --without-pip bare
+    "${PYTHON:-python3}" -m venv user
+    refuses pip_install -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON -- "no CUDA toolkit" \
+        CMAKE_ARGS=-DGRADSYNC_CUDA=OFF
+    refuses pip_install -- "no NCCL 2.27.3" "nvidia-nccl-cu$CUDA_MAJOR" \
+        CMAKE_ARGS=-DGRADSYNC_CUDA=OFF
+    site=$(echo user/lib/python*/site-packages)
+    ln -s "$nccl" packages/nvidia
+    mv packages/nvidia "$site"
+    pip_install
+    on_gpusim user/bin/gradsync run -n 2 -- user/bin/gradsync check --memory cuda >output
     grep -x 'OK: 2 ranks, CUDA memory' output
 }
 

@@ -153,10 +153,11 @@ gradsync_status gs_device_allocate_mapped(void **memory, size_t bytes) {
 
 /* ---- Contexts -------------------------------------------------------------------------------- */
 
-/* Driver functions come through the runtime, so the module loads on a machine without a driver. */
+/* Driver functions come through the runtime, so the module loads on a machine without a driver.
+ * The newer call came in 12.5, but a build must load beside any runtime of its major version. */
 static gradsync_status find_in_driver(const char *name, void *function) {
     void *found = NULL;
-#if CUDART_VERSION >= 12050
+#if CUDART_VERSION >= 13000
     GS_CUDA(cudaGetDriverEntryPointByVersion(name, &found, 12000, cudaEnableDefault, NULL));
 #else
     GS_CUDA(cudaGetDriverEntryPoint(name, &found, cudaEnableDefault, NULL));
