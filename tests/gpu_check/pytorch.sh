@@ -1,24 +1,69 @@
 #!/usr/bin/env bash
-# usage: pytorch.sh BUILD
-# Runs the Python package's cases on CUDA tensors, beside DDP on NCCL. pip would need a network, so
-# the package is put together from links.
-set -euo pipefail
-build=$PWD/$1
-if ! "$PYTHON" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
-    echo "skipped PyTorch: $PYTHON has no PyTorch with CUDA"
+# usage: pytorch.sh data_parallel|backend|training RANKS
+# Runs cases of the Python package on CUDA tensors, or times whole steps, beside DDP on NCCL.
+. "$(dirname "$0")/../../scripts/common.sh"
+what=$1 ranks=$2 gpus=$(gpu_count)
+
+skip() {
+    echo "skipped $what: $*"
     exit 77
-fi
+}
+
+# pip would need a network, so the package is put together from links.
+link_package() {
+    mkdir "$scratch/gradsync"
+    ln -s "$PWD"/python/gradsync/* "$scratch/gradsync"
+    ln -s "$PWD/$BUILD" "$scratch/gradsync/lib"
+    export PYTHONPATH=$scratch${PYTHONPATH:+:$PYTHONPATH}
+}
+
+# usage: run RANKS ARGUMENT...
+run() {
+    local launch=(scripts/two-ranks)
+    (($1 == 2)) || launch=("$BUILD/gradsync" run -n "$1" --)
+    "${launch[@]}" "$interpreter" "${@:2}"
+}
+
+run_cases() {
+    ((ranks > 1)) || skip "the cases need several ranks"
+    GRADSYNC_TIMEOUT=$timeout_s run 2 "python/tests/${what}_cases.py" "$@"
+}
+
+time_training() {
+    local bench=(bench/pytorch.py --device cuda)
+    "$PYTHON" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("transformers"))' ||
+        skip "$PYTHON has no transformers"
+    if ((gpus == 0)); then
+        # Neither Inductor's kernels nor the profiler can run on gpusim.
+        run "$ranks" "${bench[@]}" tiny_resnet tiny_gpt2 --modes eager compiled --rounds 1 \
+            --compiler aot_eager --no-idle | sed 's/^measured \([^:]*\):.*/skipped \1: gpusim has no timings/'
+        return
+    fi
+    run $((ranks > 1 ? gpus : 1)) "${bench[@]}" resnet50 gpt2 --modes eager compiled
+    # Ranks that share a GPU take turns on it, so this shows only the host's time.
+    ((gpus > 1 || ranks == 1)) || run 2 "${bench[@]}" resnet50 gpt2 --rounds 3
+}
+
 scratch=$(mktemp -d)
 trap 'rm -r "$scratch"' EXIT
-mkdir "$scratch/gradsync"
-ln -s "$PWD"/python/gradsync/* "$scratch/gradsync"
-ln -s "$build" "$scratch/gradsync/lib"
+export GRADSYNC_TEST_DEVICE=cuda GRADSYNC_TEST_DIRECTORY=$scratch PYTHONUNBUFFERED=1
+if ((gpus == 0)); then
+    PYTHON=$(scripts/torch-on-gpusim --prepare)
+    interpreter=scripts/torch-on-gpusim timeout_s=120
+else
+    "$PYTHON" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' ||
+        skip "$PYTHON has no PyTorch with CUDA"
+    link_package
+    interpreter=$PYTHON timeout_s=10
+fi
 
-export PYTHONPATH=$scratch${PYTHONPATH:+:$PYTHONPATH} GRADSYNC=$build/gradsync GRADSYNC_TIMEOUT=30
-export GRADSYNC_TEST_DEVICE=cuda
-status=0
-for cases in data_parallel backend; do
-    GRADSYNC_TEST_DIRECTORY=$(mktemp -d -p "$scratch") \
-        scripts/two-ranks "$PYTHON" "python/tests/${cases}_cases.py" || status=1
-done
-exit $status
+# The comparisons with DDP come first, since a case that fails may put the later ones out of step.
+case $what in
+data_parallel)
+    run_cases buffers_are_ddps gradients_leave_during_backward no_sync_accumulates \
+        unused_parameters autocast_with_grad_scaler wires an_exception_in_backward_skips_the_step \
+        ctrl_c_in_backward
+    ;;
+backend) run_cases ddp all_reduce all_to_all new_group fsdp2_and_its_checkpoint ctrl_c_in_ddp ;;
+training) time_training ;;
+esac

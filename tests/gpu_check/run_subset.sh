@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# usage: run_subset.sh TEST_RANKS PART
+# usage: run_subset.sh TEST_RANKS PART RANKS
 # Runs one part of subset.txt on CUDA memory, and prints each outcome at once. Exits with 77 if
 # every test was skipped, and fails if the part is empty or names a test that does not exist.
 set -euo pipefail
-export GRADSYNC_TEST_MEMORY=cuda GRADSYNC_TEST_SUBSET=1
+export GRADSYNC_TEST_MEMORY=cuda GRADSYNC_TEST_SUBSET=$3
 mapfile -t tests < <(awk -v part="$2" '$1 == part { print $2 }' "$(dirname "$0")/subset.txt")
 ((${#tests[@]} > 0)) || { echo "FAILED  subset.txt has no part called $2"; exit 1; }
 output=$(mktemp)

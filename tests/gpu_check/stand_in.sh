@@ -30,21 +30,33 @@ cc:--version) echo "stand-in cc" ;;
 cc:*) ! has_fault criterion ;;
 build:*) ! has_fault build ;;
 cmake:* | deps:*) ;;
-compute-sanitizer:*) ! has_fault "$2" && "${@: -1}" ;;
+compute-sanitizer:*)
+    ! has_fault sandbox || { echo "========= Error: Device not supported." && exit 1; }
+    ! has_fault "$2" && "${@: -1}"
+    ;;
 gradsync:--version) echo "gradsync 6.7.8" ;;
-gradsync:"check --memory cuda")
+gradsync:check*)
     trace "process $RANK"
+    if has_fault posing && [[ $NCCL_HOSTID ]]; then
+        [[ $NCCL_DEBUG != INFO ]] || echo "0 NCCL WARN Duplicate GPU" >"${NCCL_DEBUG_FILE/\%p/$$}"
+        exit 1
+    fi
+    echo "OK: $WORLD_SIZE ranks"
     echo "NCCL 9.10.11"
     ! has_fault on-gpusim || echo "No GPU was checked: this was gpusim."
     ;;
-gradsync:run*) RANK=0 "${@:5}" && RANK=1 "${@:5}" >/dev/null ;;
+gradsync:run*)
+    export WORLD_SIZE=$3
+    RANK=0 "${@:5}" && { (($3 == 1)) || RANK=1 "${@:5}" >/dev/null; }
+    ;;
 digits:*)
     trace "process $RANK"
-    echo "training on 2 $(has_fault on-host && echo host || echo GPU) ranks"
+    echo "training on $WORLD_SIZE $(has_fault on-host && echo host || echo GPU) ranks"
     echo "test accuracy: $(has_fault accuracy && echo 95.9 || echo 96.0)%"
     ;;
 test_ranks:*)
-    trace "process 0" "process $(has_fault three-ranks && echo 2 || echo 1)"
+    trace "process 0" "process $(has_fault four-ranks && echo 3 || echo 1)"
+    echo "subset of $GRADSYNC_TEST_SUBSET" >>"$CALLS"
     case $2 in
     graphs/plain_collectives*) ! has_fault hang || hang ;;
     failures/a_dead_rank*) ! has_fault test || { echo "the ranks' logs" && exit 1; } ;;
@@ -61,7 +73,16 @@ gpusim_conformance:*)
     ! has_fault many-jobs || for _ in {1..200}; do trace "process 0"; done
     ;;
 python:*cuda.is_available*) ! has_fault no-torch ;;
-python:*_cases.py) ! has_fault torch-case || ! echo "FAILED ddp: on rank $RANK" ;;
+python:*transformers*) ! has_fault no-transformers ;;
+torch-on-gpusim:--prepare) echo python ;;
+*:*_cases.py*)
+    trace "process $RANK"
+    ! has_fault torch-case || ! echo "FAILED ddp: on rank $RANK"
+    ;;
+*:bench/pytorch.py*)
+    trace "process $RANK"
+    echo "measured $4, $WORLD_SIZE ranks: DDP on NCCL / DataParallel 1.01"
+    ;;
 python:*)
     trace "process 0"
     echo "| a table of times |" >"$6/gpu.md"

@@ -15,7 +15,8 @@ stand_in() {
     done
 }
 
-stand_in bin/{nvidia-smi,cc,cmake,python} toolkit/bin/{nvcc,compute-sanitizer} scripts/{build,deps}
+stand_in bin/{nvidia-smi,cc,cmake,python} toolkit/bin/{nvcc,compute-sanitizer} \
+    scripts/{build,deps,torch-on-gpusim}
 cp "$sources"/scripts/{gpu-check,two-ranks,common.sh} scripts
 mkdir tests
 cp -r "$sources/tests/gpu_check" tests
@@ -25,7 +26,7 @@ for build in build build-gpu-check; do
     echo "GRADSYNC_CUDA_ROOT:INTERNAL=$root/toolkit" >$build/CMakeCache.txt
     echo libgradsync_cuda.so >$build/libgradsync.so
 done
-unset CUDA_VISIBLE_DEVICES PRESET CMAKE_FLAGS CC
+unset CUDA_VISIBLE_DEVICES PRESET CMAKE_FLAGS CC NCCL_DEBUG GPU_CHECK_PARTS
 export PATH=$root/bin:$PATH PYTHON=python CALLS=$root/calls
 
 fail() {
@@ -55,16 +56,30 @@ check 1 "" 0
 holds report 'Stand-in card.*1.2.3' 'release 4.5' 'gradsync 6.7.8' 'NCCL 9.10.11' \
     'accuracy | met | 96.0%' 'steps | passed' 'late_rank | skipped | no counters' \
     'racecheck | passed' 'flatten | met | 0.93' 'gradsync | MISSED | 1.50' 'a table of times'
-holds calls '^build .*ARCHITECTURES=90 ' '^digits .*\[rank1\]' '^compute-sanitizer --tool synccheck'
-holds report 'PyTorch on CUDA | passed'
+holds calls '^build .*ARCHITECTURES=90 ' '^digits .*\[rank1\]' 'subset of 2' \
+    '^compute-sanitizer --tool synccheck --kernel-name kns=gradsync' 'pytorch.py .* eager compiled'
+holds report 'PyTorch wrapper | passed' 'PyTorch backend | passed' 'resnet50, 1 ranks | measured' \
+    'resnet50, 2 ranks | measured' 'recovery | passed' 'free in /dev/shm' 'Loopback: '
 grep '^== ' output | paste -sd ' ' >order
-holds order '^== build == digits on two NCCL ranks == graphs == failures == steps'
+holds order '^== build == gradsync check == digits == PyTorch wrapper .* == sanitizer: synccheck$'
 
-check 2 "criterion build accuracy test racecheck torch-case" 1
+GPU_CHECK_PARTS="kernels, digits" check 1 sandbox 0
+holds report 'digits | passed' 'steps | skipped | GPU_CHECK_PARTS' 'memcheck | skipped | .*not support'
+! grep -q ^test_ranks calls || fail "a part ran that was not chosen"
+! GPUS=1 FAULTS='' GPU_CHECK_PARTS=digit scripts/gpu-check &>output || fail "an unknown part passed"
+holds output "names 'digit', but the parts are: digits"
+
+check 1 posing 1
+holds report 'gradsync check | FAILED' 'check on one rank | passed' 'NCCL WARN Duplicate GPU' \
+    'accuracy | met | 96.0%.*ranks: 1' 'wrapper | skipped' 'training | passed'
+holds calls 'subset of 1' 'compare.py .* --tables 1'
+! grep -q '^digits .*rank[01]\]' calls || fail "digits still ran on two ranks"
+
+check 2 "criterion build accuracy test racecheck torch-case no-transformers" 1
 holds report 'Criterion | passed' 'build | FAILED' 'build the rest | passed' 'accuracy | FAILED' \
     'failures | FAILED' 'weights_survive | FAILED | |' \
     "the ranks' logs" 'racecheck | FAILED' 'conformance | passed'
-holds report 'PyTorch on CUDA | FAILED' 'ddp | FAILED | on rank 0'
+holds report 'PyTorch backend | FAILED' 'ddp | FAILED | on rank 0' 'python has no transformers'
 holds calls '^cmake .*--keep-going' '^digits .*\[\]$'
 
 check 1 hang 1
@@ -75,18 +90,18 @@ holds report 'conformance | TIMED OUT | no time was left'
 
 rm toolkit/bin/compute-sanitizer
 check 1 "all-skipped on-host on-gpusim no-torch" 1
-holds report 'PyTorch | skipped | python has no PyTorch with CUDA'
-holds report 'graphs | skipped' 'NCCL ranks | FAILED' 'real CUDA | FAILED'
+holds report 'backend | skipped | python has no PyTorch with CUDA'
+holds report 'graphs | skipped' 'digits | FAILED' 'real CUDA | FAILED'
 command -v compute-sanitizer || holds report 'memcheck | skipped | compute-sanitizer is not'
 
 check 0 "" 0
 holds report REHEARSAL 'fits its time | passed | jobs: 1 of 22, processes: 2' 'all parts fit | passed' \
-    'memcheck | skipped' 'PyTorch on CUDA | skipped | it needs a GPU'
+    'memcheck | skipped' 'PyTorch wrapper | passed' 'tiny_resnet, 2 ranks | skipped | gpusim has no'
 check 0 "many-jobs new-kernel" 1
 holds report 'FAILED | jobs: 201 ' 'all parts fit | FAILED' 'Not launched: gradsync_b'
 sed -i '/^graphs/d' tests/gpu_check/subset.txt
-check 0 "no-jobs three-ranks" 1
-holds report 'graphs | FAILED' 'FAILED | jobs: 0 ' 'FAILED | .* most ranks: 3'
+check 0 "no-jobs four-ranks" 1
+holds report 'graphs | FAILED' 'FAILED | jobs: 0 ' 'FAILED | .* most ranks: 4'
 
 : >build-gpu-check/libgradsync.so
 check 1 "" 1

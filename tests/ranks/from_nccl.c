@@ -58,7 +58,7 @@ static void join_and_use_both(void) {
 
 Test(cuda_from_nccl, takes_the_ranks_and_leaves_the_communicator_usable) {
     pass_job((job){.run = join_and_use_both,
-                   .ranks = {1, 3},
+                   .ranks = {1, 2, 3},
                    .variants = 2,
                    .joins_itself = true,
                    .input = shared_memory(sizeof(ncclUniqueId))});

@@ -189,18 +189,23 @@ static job_outcome run_once(const job *plan, int size, int variant, bool no_pass
     return outcome;
 }
 
-/* Real GPUs have time for one size of each job: the largest of at most two ranks. The deadline is
- * short, so that a job that hangs shows its logs before its part runs out of time. */
-static void fit_to_subset(job *plan) {
-    int size = 0;
-    for (int i = 0; i < MAX_RANKS; i++) {
-        if (plan->ranks[i] > size && plan->ranks[i] <= 2)
+static const char *subset_ranks(void) {
+    return getenv("GRADSYNC_TEST_SUBSET");
+}
+
+/* Real GPUs have time for one size of each job: the nearest to GRADSYNC_TEST_SUBSET ranks. The
+ * deadline is short, so that a job that hangs shows its logs before its part runs out of time.
+ * Returns false if the job needs several ranks, and only one can run. */
+static bool fit_to_subset(job *plan) {
+    int wanted = strcmp(subset_ranks(), "1") == 0 ? 1 : 2, size = plan->ranks[0];
+    for (int i = 1; i < MAX_RANKS && plan->ranks[i]; i++) {
+        if (abs(plan->ranks[i] - wanted) < abs(size - wanted))
             size = plan->ranks[i];
         plan->ranks[i] = 0;
     }
-    CHECK_THAT(size > 0, "a test of the hardware subset must run on one or two ranks");
     plan->ranks[0] = size;
     plan->deadline_s = 30;
+    return wanted > 1 || size == 1;
 }
 
 /* A skipped run does not end the job, so that it cannot hide the failure of a later one. */
@@ -209,8 +214,10 @@ job_outcome run_job(job plan) {
     if (!plan.memory)
         plan.memory = memory_under_test();
     CHECK(plan.ranks[0] > 0);
-    if (in_hardware_subset())
-        fit_to_subset(&plan);
+    if (in_hardware_subset() && !fit_to_subset(&plan)) {
+        fprintf(stderr, "skipped a check: it needs several ranks\n");
+        return (job_outcome){.end = JOB_SKIPPED};
+    }
     for (int i = 0; i < MAX_RANKS && plan.ranks[i]; i++) {
         int modes = plan.ranks[i] == 1 && !plan.joins_itself ? 2 : 1;
         for (int run = 0; run < modes * (plan.variants ? plan.variants : 1); run++) {
@@ -233,5 +240,5 @@ void run_in_this_process(void (*run)(void), const memory_kind *memory) {
 }
 
 bool in_hardware_subset(void) {
-    return getenv("GRADSYNC_TEST_SUBSET") != NULL;
+    return subset_ranks() != NULL;
 }

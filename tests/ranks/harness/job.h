@@ -44,8 +44,8 @@ job_outcome run_job(job plan);
 /* For tools that follow one process. `run` is the only rank, and joins itself. */
 _Noreturn void run_in_this_process(void (*run)(void), const memory_kind *memory);
 
-/* Whether GRADSYNC_TEST_SUBSET is set, as `make gpu-check` does. Jobs then run at one size, and
- * the GPU's counters count as missing even on gpusim. */
+/* Whether GRADSYNC_TEST_SUBSET is set, to 1 or 2 ranks, as `make gpu-check` does. Jobs then run at
+ * one size, and the GPU's counters count as missing even on gpusim. */
 bool in_hardware_subset(void);
 
 /* ---- For `supervise` ------------------------------------------------------------------------- */

@@ -224,10 +224,12 @@ static void run_threads(rank_context first) {
 }
 
 static void set_environment(int rank) {
-    static const char *const settings[] = {"GRADSYNC_LOG", "GRADSYNC_PROFILE", "GRADSYNC_TIMEOUT",
-                                           "NCCL_DEBUG"};
+    static const char *const settings[] = {"GRADSYNC_LOG", "GRADSYNC_PROFILE", "GRADSYNC_TIMEOUT"};
     for (size_t i = 0; i < COUNT_OF(settings); i++)
         unsetenv(settings[i]);
+    /* Without a file, NCCL logs to standard output, which must stay empty. */
+    if (!getenv("NCCL_DEBUG_FILE"))
+        unsetenv("NCCL_DEBUG");
     set_number("RANK", rank);
     set_number("LOCAL_RANK", rank);
     set_number("WORLD_SIZE", board->size);
