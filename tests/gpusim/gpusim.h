@@ -21,7 +21,8 @@ typedef struct gpusim_counts {
     uint64_t allocations;  /* device and pinned memory, streams, events and NCCL connections */
     uint64_t live_objects; /* memory blocks, streams, events, graphs, communicators and handles */
     uint64_t live_device_bytes, peak_device_bytes;
-    uint64_t host_waits;      /* calls that wait for the device, and queries of its progress */
+    uint64_t host_waits;      /* calls that block until the device has got somewhere */
+    uint64_t host_polls;      /* queries of a stream or an event, which return at once */
     uint64_t queued_commands; /* anything put on a stream, event records and waits too */
     uint64_t lazy_loads;      /* kernels loaded by their first launch */
     uint64_t contexts;        /* bit d is set once device d has a context */

@@ -12,7 +12,8 @@ RANK_TEST(local_sgd, steps_between_exchanges_touch_no_gpu_and_no_rank, .ranks = 
     }
     usage used = usage_since(before);
     announce();
-    CHECK_EQ(used.gpu.queued_commands + used.gpu.host_waits + used.heap_allocations, 0);
+    CHECK_EQ(used.gpu.queued_commands + used.heap_allocations, 0);
+    CHECK_EQ(used.gpu.host_waits + used.gpu.host_polls, 0);
     CHECK_EQ(stats_of(weights).payload_bytes, 0);
     CHECK_HOLDS(weights, me.rank, 1);
 

@@ -149,6 +149,7 @@ RANK_TEST(model_group, steps_allocate_nothing_and_never_wait_for_the_gpu, .ranks
     CHECK_EQ(after.heap_allocations, before.heap_allocations);
     CHECK_EQ(after.gpu.allocations, before.gpu.allocations);
     CHECK_EQ(after.gpu.host_waits, before.gpu.host_waits);
+    CHECK_EQ(after.gpu.host_polls, before.gpu.host_polls);
     update(weights, net, 0);
     CHECK_ALL_NEAR(weights, ranks.part ? -0.08 : -0.06, 1e-7);
     leave_grid(ranks);

@@ -112,6 +112,7 @@ RANK_TEST(prefetch, comes_in_forward_and_in_the_middle_of_backward, .ranks = {1,
         CHECK_EQ(after.heap_allocations, before.heap_allocations);
         CHECK_EQ(after.gpu.allocations, before.gpu.allocations);
         CHECK_EQ(after.gpu.host_waits, before.gpu.host_waits);
+        CHECK_EQ(after.gpu.host_polls, before.gpu.host_polls);
         CHECK(result_of(grads.net).apply);
         for (size_t id = 0; id < grads.net.count; id++) {
             size_t layer = id / PER_LAYER;

@@ -309,7 +309,7 @@ RANK_TEST(steps, never_allocate_or_wait_for_the_gpu, .ranks = {2}) {
         usage used = usage_since(before);
         CHECK_EQ(used.heap_allocations, 0);
         CHECK_EQ(used.gpu.allocations, 0);
-        CHECK_EQ(used.gpu.host_waits, 0);
+        CHECK_EQ(used.gpu.host_waits + used.gpu.host_polls, 0);
         CHECK(result_of(net).apply);
         CHECK_EQ(usage_since(before).gpu.lazy_loads, 0);
     }

@@ -67,6 +67,22 @@ static void work_is_counted(void) {
     CHECK(read_count("kernel_launches") == 2 && read_count("fallible_calls") == 5);
 }
 
+static void waits_are_counted_apart_from_polls(void) {
+    cudaStream_t stream = new_stream();
+    cudaEvent_t event = new_event();
+    gate held;
+    close_gate(&held, stream);
+    OK(cudaEventRecord(event, stream));
+    EXPECT(cudaStreamQuery(stream), cudaErrorNotReady);
+    EXPECT(cudaEventQuery(event), cudaErrorNotReady);
+    CHECK(counts().host_polls == 2 && counts().host_waits == 0);
+    open_gate(&held);
+    OK(cudaEventSynchronize(event));
+    OK(cudaStreamSynchronize(stream));
+    OK(cudaDeviceSynchronize());
+    CHECK(counts().host_polls == 2 && counts().host_waits == 3);
+}
+
 static void trace_names_the_process_its_kernels_and_their_launches(void) {
     FILE *file = tmpfile();
     char text[4096] = "";
@@ -227,6 +243,7 @@ int main(int argc, char **argv) {
                                       CASE(streams_and_events_belong_to_a_device),
                                       CASE(large_memory_is_poisoned_and_cheap),
                                       CASE(work_is_counted),
+                                      CASE(waits_are_counted_apart_from_polls),
                                       CASE(trace_names_the_process_its_kernels_and_their_launches),
                                       CASE(races_are_exactly_the_unordered_overlaps),
                                       CASE(only_the_chosen_call_fails),

@@ -184,7 +184,7 @@ uint64_t gpusim_read_count(const char *name) {
                   FIELD(fallible_calls),       FIELD(kernel_bytes_read),
                   FIELD(kernel_bytes_written), FIELD(kernel_bytes_coalesced_16),
                   FIELD(kernel_local_bytes),   FIELD(kernel_host_reads),
-                  FIELD(nccl_registered_calls)};
+                  FIELD(host_polls),           FIELD(nccl_registered_calls)};
     for (size_t i = 0; i < sizeof fields / sizeof *fields; i++)
         if (strcmp(fields[i].name, name) == 0) {
             sim_lock();

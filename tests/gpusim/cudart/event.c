@@ -111,7 +111,8 @@ static cudaError_t query(cudaEvent_t event, bool wait) {
         error = event->capture_id ? sim_capture_refuse_event(event) : sim_capture_check_unsafe();
     if (error != cudaSuccess)
         return error;
-    sim_counts.host_waits++;
+    sim_counts.host_waits += wait;
+    sim_counts.host_polls += !wait;
     sim_command *command = NULL;
     sim_command_assign(&command, event->command);
     if (wait)

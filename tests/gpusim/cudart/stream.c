@@ -124,7 +124,8 @@ void sim_stream_follow(sim_stream *stream, sim_stream *earlier) {
 /* Submits and releases the marker. Returns whether it has ended, which orders later work after it.
  */
 static bool query_marker(sim_command *marker, bool wait) {
-    sim_counts.host_waits++;
+    sim_counts.host_waits += wait;
+    sim_counts.host_polls += !wait;
     sim_command_submit(marker);
     if (wait)
         sim_command_await(marker);
