@@ -306,6 +306,12 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
     ncclResult_t result = comm && asyncError ? comm_injected_failure() : ncclInvalidArgument;
     if (result != ncclSuccess)
         return leave(result);
+    /* A blocking communicator has no job to join, so this only reads [init.cc]. */
+    sim_handle_check(SIM_COMMUNICATOR, comm);
+    if (comm->blocking && variable_is("GPUSIM_NCCL_ALLOW_POLLS", "1")) {
+        *asyncError = current_error(comm);
+        return leave(ncclSuccess);
+    }
     comm_enter(comm);
     *asyncError = poll_job(comm);
     comm_leave(comm);
