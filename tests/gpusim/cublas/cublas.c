@@ -10,6 +10,7 @@ struct cublasContext {
     cudaStream_t stream;
     void *workspace;
     size_t workspace_bytes;
+    cublasMath_t math_mode;
 };
 
 typedef enum routine {
@@ -24,8 +25,9 @@ typedef enum routine {
 static bool loaded[SIM_MAX_DEVICES][ROUTINES];
 
 /* The body of a call on a handle. `action` runs under the lock unless the call is refused. */
-#define CALL(action)                                                                               \
-    (enter(__func__, handle)                                                                       \
+#define CALL(action) NAMED_CALL(__func__, action)
+#define NAMED_CALL(name, action)                                                                   \
+    (enter(name, handle)                                                                           \
          ? leave(action)                                                                           \
          : leave(handle ? CUBLAS_STATUS_EXECUTION_FAILED : CUBLAS_STATUS_NOT_INITIALIZED))
 
@@ -70,7 +72,8 @@ cublasStatus_t cublasDestroy(cublasHandle_t handle) {
 
 /* Setting the stream "unconditionally resets the cuBLAS library workspace" [cublasSetWorkspace]. */
 static cublasStatus_t set_stream(cublasHandle_t handle, cudaStream_t stream) {
-    *handle = (struct cublasContext){.device = handle->device, .stream = stream};
+    *handle = (struct cublasContext){
+        .device = handle->device, .stream = stream, .math_mode = handle->math_mode};
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -92,8 +95,19 @@ cublasStatus_t cublasSetWorkspace(cublasHandle_t handle, void *workspace,
 }
 
 /* Every mode allows full precision. */
+static cublasStatus_t copy_mode(cublasMath_t *target, cublasMath_t mode) {
+    if (!target || (int)mode < 0)
+        return CUBLAS_STATUS_INVALID_VALUE;
+    *target = mode;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
 cublasStatus_t cublasSetMathMode(cublasHandle_t handle, cublasMath_t mode) {
-    return CALL((int)mode < 0 ? CUBLAS_STATUS_INVALID_VALUE : CUBLAS_STATUS_SUCCESS);
+    return CALL(copy_mode(&handle->math_mode, mode));
+}
+
+cublasStatus_t cublasGetMathMode(cublasHandle_t handle, cublasMath_t *mode) {
+    return CALL(copy_mode(mode, handle->math_mode));
 }
 
 cublasStatus_t cublasGetVersion(cublasHandle_t handle, int *version) {
@@ -119,12 +133,29 @@ const char *cublasGetStatusString(cublasStatus_t status) {
     }
 }
 
-/* Without a workspace of its own a captured call may add allocation nodes [CUDA Graphs Support]. */
-static cublasStatus_t enqueue(cublasHandle_t handle, routine which, product plan) {
+static void check_device(cublasHandle_t handle) {
     if (handle->device != sim_current_device())
         sim_violation("%s: the handle is device %d's, but device %d is current [cuBLAS, cuBLAS "
                       "Context]",
                       sim_call_name(), handle->device, sim_current_device());
+}
+
+static cublasStatus_t enqueue_dry(cublasHandle_t handle) {
+    check_device(handle);
+    return sim_launch_dry(handle->stream, &sim_counts.cublas_calls) == cudaSuccess
+               ? CUBLAS_STATUS_SUCCESS
+               : CUBLAS_STATUS_EXECUTION_FAILED;
+}
+
+/* Every product that PyTorch asks for comes here, whatever its types: see torch/write_stubs.py. */
+cublasStatus_t gpusim_dry_product(const char *name, cublasHandle_t handle);
+cublasStatus_t gpusim_dry_product(const char *name, cublasHandle_t handle) {
+    return NAMED_CALL(name, enqueue_dry(handle));
+}
+
+/* Without a workspace of its own a captured call may add allocation nodes [CUDA Graphs Support]. */
+static cublasStatus_t enqueue(cublasHandle_t handle, routine which, product plan) {
+    check_device(handle);
     sim_stream *stream;
     if (sim_stream_use(handle->stream, handle->device, &stream) != cudaSuccess ||
         stream->device != handle->device)

@@ -224,6 +224,25 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream,
     return SIM_CALL(get_status(stream, pCaptureStatus, NULL));
 }
 
+/* The graph and the stream's last node are only tokens, which every other call refuses. */
+static cudaError_t get_info(cudaStream_t handle, enum cudaStreamCaptureStatus *status,
+                            unsigned long long *id, cudaGraph_t *graph,
+                            const cudaGraphNode_t **dependencies, size_t *count) {
+    static _Thread_local cudaGraphNode_t last;
+    cudaError_t error = get_status(handle, status, id);
+    if (error != cudaSuccess)
+        return error;
+    const sim_stream *stream = sim_stream_lookup(handle, sim_current_device());
+    last = stream->capture ? (cudaGraphNode_t)stream->capture_tail : NULL;
+    if (graph)
+        *graph = (cudaGraph_t)stream->capture;
+    if (dependencies)
+        *dependencies = &last;
+    if (count)
+        *count = last != NULL;
+    return cudaSuccess;
+}
+
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream,
                                      enum cudaStreamCaptureStatus *captureStatus_out,
                                      unsigned long long *id_out, cudaGraph_t *graph_out,
@@ -232,9 +251,8 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream,
                                      const cudaGraphEdgeData **edgeData_out __attribute__((unused)),
 #endif
                                      size_t *numDependencies_out) {
-    if (graph_out || dependencies_out || numDependencies_out)
-        sim_violation("cudaStreamGetCaptureInfo: only the status and the id are simulated");
-    return SIM_CALL(get_status(stream, captureStatus_out, id_out));
+    return SIM_CALL(get_info(stream, captureStatus_out, id_out, graph_out, dependencies_out,
+                             numDependencies_out));
 }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) {

@@ -3,6 +3,7 @@
 #include "cudart/runtime.h"
 
 #include <cuda.h>
+#include <dlfcn.h>
 #include <string.h>
 
 enum {
@@ -10,7 +11,7 @@ enum {
 };
 
 struct CUctx_st {
-    bool was_reset;
+    bool is_active, was_reset;
 };
 
 static struct CUctx_st contexts[SIM_MAX_DEVICES];
@@ -21,6 +22,23 @@ int sim_current_device(void) {
     return depth ? (int)(stack[depth - 1] - contexts) : 0;
 }
 
+CUcontext sim_context_of(int device) {
+    return &contexts[device];
+}
+
+int sim_context_device(const struct CUctx_st *context) {
+    bool known = (uintptr_t)context - (uintptr_t)contexts < sizeof contexts;
+    return known ? (int)(context - contexts) : -1;
+}
+
+bool sim_context_is_active(int device) {
+    return contexts[device].is_active;
+}
+
+CUcontext sim_current_context(void) {
+    return depth ? stack[depth - 1] : NULL;
+}
+
 void sim_forbid_context(int device) {
     contexts[device].was_reset = true;
 }
@@ -28,6 +46,7 @@ void sim_forbid_context(int device) {
 void sim_make_current(int device) {
     if (contexts[device].was_reset)
         sim_violation("%s: using a device after cudaDeviceReset is not simulated", sim_call_name());
+    contexts[device].is_active = true;
     if (device < 64)
         sim_counts.contexts |= UINT64_C(1) << device;
     depth += depth == 0;
@@ -37,12 +56,12 @@ void sim_make_current(int device) {
 static CUresult get_current(CUcontext *context) {
     if (!context)
         return CUDA_ERROR_INVALID_VALUE;
-    *context = depth ? stack[depth - 1] : NULL;
+    *context = sim_current_context();
     return CUDA_SUCCESS;
 }
 
 static CUresult push_current(CUcontext context) {
-    if ((uintptr_t)context - (uintptr_t)contexts >= sizeof contexts)
+    if (sim_context_device(context) < 0)
         return CUDA_ERROR_INVALID_CONTEXT;
     if (depth == MAX_DEPTH)
         sim_violation("cuCtxPushCurrent: %d contexts were pushed and never popped", MAX_DEPTH);
@@ -59,6 +78,14 @@ static CUresult pop_current(CUcontext *context) {
     return CUDA_SUCCESS;
 }
 
+/* The stand-in for the driver is loaded only for PyTorch. NVIDIA's own must never answer. */
+static void *find_in_driver(const char *symbol) {
+    void *function = dlsym(RTLD_DEFAULT, "gpusim_has_driver") ? dlsym(RTLD_DEFAULT, symbol) : NULL;
+    if (!function)
+        sim_violation("%s: %s is not simulated", sim_call_name(), symbol);
+    return function;
+}
+
 static cudaError_t find_entry_point(const char *symbol, void **function,
                                     enum cudaDriverEntryPointQueryResult *status) {
     if (!symbol || !function)
@@ -70,7 +97,7 @@ static cudaError_t find_entry_point(const char *symbol, void **function,
     else if (strcmp(symbol, "cuCtxPopCurrent") == 0)
         *function = (void *)pop_current;
     else
-        sim_violation("%s: %s is not simulated", sim_call_name(), symbol);
+        *function = find_in_driver(symbol);
     if (status)
         *status = cudaDriverEntryPointSuccess;
     return cudaSuccess;

@@ -48,6 +48,11 @@ static void run_fill(const sim_work *work, sim_run *run) {
 }
 
 static cudaError_t enqueue(sim_stream *stream, const transfer *plan, bool staged) {
+    if (sim_dry_operator && plan->to != DEVICE)
+        sim_violation("%s is not simulated: its host code reads what its kernels compute",
+                      sim_dry_operator);
+    if (sim_dry_operator)
+        return sim_enqueue_dry(stream, &sim_counts.copies);
     sim_stream_make_room(stream);
     transfer *queued = sim_allocate(sizeof *queued + (staged ? plan->bytes : 0));
     *queued = *plan;

@@ -79,6 +79,11 @@ static cudaError_t get_properties(struct cudaDeviceProp *properties, int device)
                                           .minor = sim_settings.compute_capability % 10,
                                           .totalGlobalMem = SIM_DEVICE_BYTES,
                                           .sharedMemPerBlock = 48 << 10,
+                                          .sharedMemPerBlockOptin = 64 << 10,
+                                          .sharedMemPerMultiprocessor = 64 << 10,
+                                          .regsPerBlock = 64 << 10,
+                                          .regsPerMultiprocessor = 64 << 10,
+                                          .maxBlocksPerMultiProcessor = 16,
                                           .warpSize = 32,
                                           .maxThreadsPerBlock = 1024,
                                           .maxThreadsPerMultiProcessor = 1024,
@@ -110,6 +115,7 @@ static cudaError_t get_attribute(int *value, enum cudaDeviceAttr attribute, int 
     } known[] = {{cudaDevAttrComputeCapabilityMajor, is.major},
                  {cudaDevAttrComputeCapabilityMinor, is.minor},
                  {cudaDevAttrMaxSharedMemoryPerBlock, (int)is.sharedMemPerBlock},
+                 {cudaDevAttrMaxSharedMemoryPerBlockOptin, (int)is.sharedMemPerBlockOptin},
                  {cudaDevAttrWarpSize, is.warpSize},
                  {cudaDevAttrMaxThreadsPerBlock, is.maxThreadsPerBlock},
                  {cudaDevAttrMaxThreadsPerMultiProcessor, is.maxThreadsPerMultiProcessor},
@@ -131,6 +137,11 @@ static cudaError_t get_attribute(int *value, enum cudaDeviceAttr attribute, int 
 
 cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attr, int device) {
     return SIM_CALL_WITH(SIM_DRIVER, get_attribute(value, attr, device));
+}
+
+cudaError_t cudaDeviceCanAccessPeer(int *canAccessPeer, int device, int peerDevice) {
+    return SIM_CALL_WITH(SIM_DRIVER, exists(device) && exists(peerDevice) ? answer(canAccessPeer, 0)
+                                                                          : cudaErrorInvalidDevice);
 }
 
 static cudaError_t get_bus_id(char *text, int size, int device) {

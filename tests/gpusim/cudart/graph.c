@@ -46,11 +46,32 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
     return SIM_CALL_WITH(SIM_RELEASE, destroy_graph(graph));
 }
 
+static cudaError_t count_nodes(cudaGraph_t handle, const cudaGraphNode_t *nodes, size_t *count) {
+    if (!handle || !count)
+        return cudaErrorInvalidValue;
+    if (nodes)
+        sim_violation("cudaGraphGetNodes: only the number of nodes is simulated");
+    sim_handle_check(SIM_GRAPH, handle);
+    *count = 0;
+    for (size_t i = 0; i < handle->graph->nodes.count; i++) {
+        const sim_node *node = &handle->graph->nodes.items[i];
+        *count += node->work || node->records || node->awaits;
+    }
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *nodes, size_t *numNodes) {
+    return SIM_CALL(count_nodes(graph, nodes, numNodes));
+}
+
 static cudaError_t instantiate(cudaGraphExec_t *result, cudaGraph_t handle,
                                unsigned long long flags) {
     if (!result || !handle)
         return cudaErrorInvalidValue;
-    if (flags & ~(unsigned long long)cudaGraphInstantiateFlagUseNodePriority)
+    /* No graph here has allocation nodes, so there is nothing to free on a launch. */
+    unsigned long long known =
+        cudaGraphInstantiateFlagUseNodePriority | cudaGraphInstantiateFlagAutoFreeOnLaunch;
+    if (flags & ~known)
         sim_violation("%s: flags %#llx are not simulated", sim_call_name(), flags);
     sim_handle_check(SIM_GRAPH, handle);
     cudaGraphExec_t exec = sim_allocate(sizeof *exec);

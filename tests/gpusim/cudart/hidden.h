@@ -12,6 +12,8 @@ char __cudaInitModule(void **handle);
 void __cudaRegisterFunction(void **handle, const char *stub, char *function, const char *name,
                             int thread_limit, uint3 *thread, uint3 *block, dim3 *block_size,
                             dim3 *grid_size, int *warp_size);
+void __cudaRegisterVar(void **handle, char *variable, char *address, const char *name, int external,
+                       size_t bytes, int constant, int global);
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes,
                                      cudaStream_t stream);
 cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared_bytes, void *stream);

@@ -96,6 +96,13 @@ void __cudaRegisterFunction(void **handle, const char *stub, char *function, con
     sim_unlock();
 }
 
+/* Only a kernel could reach the variable, and the interpreter takes its own from the PTX. */
+void __cudaRegisterVar(void **handle, char *variable, char *address, const char *name, int external,
+                       size_t bytes, int constant, int global) {
+    (void)handle, (void)variable, (void)address, (void)name;
+    (void)external, (void)bytes, (void)constant, (void)global;
+}
+
 void sim_trace_early_kernels(void) {
     static bool traced;
     for (size_t i = 0; !traced && i < kernels.count; i++)
@@ -141,7 +148,7 @@ static void decode(kernel *found) {
 static kernel *find_kernel(const void *stub) {
     for (size_t i = 0; stub && i < kernels.count; i++)
         if (kernels.items[i]->stub == stub) {
-            if (!kernels.items[i]->code)
+            if (!kernels.items[i]->code && !sim_dry_operator)
                 decode(kernels.items[i]);
             return kernels.items[i];
         }
@@ -186,6 +193,26 @@ cudaError_t cudaFuncSetAttribute(const void *func, enum cudaFuncAttribute attr, 
     return SIM_CALL(set_attribute(func, attr, value));
 }
 
+/* A multiprocessor holds MAX_THREADS. Registers and shared memory set no limit here. */
+static cudaError_t get_occupancy(int *blocks, const void *stub, int threads) {
+    if (!find_kernel(stub))
+        return cudaErrorInvalidDeviceFunction;
+    if (!blocks || threads <= 0)
+        return cudaErrorInvalidValue;
+    *blocks = MAX_THREADS / threads;
+    return cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *numBlocks, const void *func,
+                                                                   int blockSize,
+                                                                   size_t dynamicSMemSize,
+                                                                   unsigned flags) {
+    (void)dynamicSMemSize;
+    return SIM_CALL(flags > cudaOccupancyDisableCachingOverride
+                        ? cudaErrorInvalidValue
+                        : get_occupancy(numBlocks, func, blockSize));
+}
+
 static bool find_memory(void *run, uint64_t address, ptx_region *region) {
     return sim_run_find(run, address, region);
 }
@@ -211,7 +238,7 @@ static void run_kernel(const sim_work *work, sim_run *run) {
 }
 
 /* [Programming Guide, Technical Specifications per Compute Capability] */
-static bool fits(dim3 grid, dim3 block) {
+bool sim_launch_fits(dim3 grid, dim3 block) {
     return grid.x - 1 < INT32_MAX && grid.y - 1 < 65535 && grid.z - 1 < 65535 &&
            block.x - 1 < MAX_THREADS && block.y - 1 < MAX_THREADS && block.z - 1 < 64 &&
            block.x * block.y * block.z <= MAX_THREADS;
@@ -243,10 +270,10 @@ static cudaError_t launch_kernel(const void *stub, const configuration *shape, v
     kernel *found = find_kernel(stub);
     if (!found)
         return cudaErrorInvalidDeviceFunction;
-    if (!fits(shape->grid, shape->block))
+    if (!sim_launch_fits(shape->grid, shape->block))
         return cudaErrorInvalidConfiguration;
     if (shape->shared_bytes > (size_t)found->shared_limit[device] ||
-        ptx_parameter_bytes(found->code) > MAX_PARAMETER_BYTES)
+        (found->code && ptx_parameter_bytes(found->code) > MAX_PARAMETER_BYTES))
         return cudaErrorInvalidValue;
     if (!found->launched)
         sim_trace("launch", found->name);
@@ -255,6 +282,8 @@ static cudaError_t launch_kernel(const void *stub, const configuration *shape, v
         found->loaded[device] = true;
         sim_load_lazily(device);
     }
+    if (sim_dry_operator)
+        return sim_enqueue_dry(stream, &sim_counts.kernel_launches);
     sim_stream_make_room(stream);
     return sim_stream_enqueue(stream, pack(found, shape, arguments));
 }
@@ -263,6 +292,20 @@ cudaError_t cudaLaunchKernel(const void *func, dim3 gridDim, dim3 blockDim, void
                              size_t sharedMem, cudaStream_t stream) {
     configuration shape = {gridDim, blockDim, sharedMem, stream};
     return SIM_CALL(launch_kernel(func, &shape, args));
+}
+
+static cudaError_t launch_configured(const cudaLaunchConfig_t *given, const void *stub,
+                                     void **arguments) {
+    if (!given)
+        return cudaErrorInvalidValue;
+    if (given->numAttrs > 0 && !sim_dry_operator)
+        sim_violation("cudaLaunchKernelExC: attributes are not simulated");
+    configuration shape = {given->gridDim, given->blockDim, given->dynamicSmemBytes, given->stream};
+    return launch_kernel(stub, &shape, arguments);
+}
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *func, void **args) {
+    return SIM_CALL(launch_configured(config, func, args));
 }
 
 cudaError_t __cudaLaunchKernel(const void *kernel_handle, dim3 grid, dim3 block, void **arguments,

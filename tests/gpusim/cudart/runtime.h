@@ -25,6 +25,12 @@ cudaError_t sim_driver_error(void);
 int sim_current_device(void);
 /* Creates the device's context, and puts it on top of this thread's stack in place of another. */
 void sim_make_current(int device);
+/* A device's primary context, and the other way round. An unknown context has device -1. */
+struct CUctx_st *sim_context_of(int device);
+int sim_context_device(const struct CUctx_st *context);
+bool sim_context_is_active(int device);
+/* NULL if this thread has none. */
+struct CUctx_st *sim_current_context(void);
 
 cudaError_t sim_allocate_memory(void **pointer, size_t bytes, sim_allocator allocator);
 cudaError_t sim_free_memory(void *pointer, sim_allocator allocator);
@@ -72,6 +78,15 @@ void sim_device_synchronize(int device);
 /* These two wait for the device as a side effect of a call, and so order no later work. */
 void sim_device_await(int device);
 void sim_load_lazily(int device);
+
+bool sim_launch_fits(dim3 grid, dim3 block);
+
+/* The name of the operator that this thread is running dry, or NULL. See operator.h. */
+extern _Thread_local const char *sim_dry_operator;
+/* Queues work that does nothing, and adds to `counter` as the real work would. */
+cudaError_t sim_enqueue_dry(sim_stream *stream, uint64_t *counter);
+/* The same for a library whose kernels are never simulated. It is a violation outside a dry run. */
+cudaError_t sim_launch_dry(cudaStream_t handle, uint64_t *counter);
 
 /* The first call traces the kernels that were registered before the trace was opened. */
 void sim_trace_early_kernels(void);

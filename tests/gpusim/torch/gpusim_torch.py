@@ -1,0 +1,92 @@
+"""Runs a Python program with PyTorch's CUDA build on gpusim. scripts/torch-on-gpusim starts this.
+
+The program may import this module, to read gpusim's counts.
+"""
+
+import ctypes
+import os
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+# These launch nothing, or only call other operators.
+_LEFT_ALONE = {
+    *("empty", "empty_strided", "resize_", "set_", "is_set_to", "record_stream"),
+    *("_local_scalar_dense", "_efficientzerotensor", "is_pinned", "_pin_memory"),
+    *("_fused_sdp_choice", "_to_sparse", "native_dropout"),
+}
+# The host code of these reads what their kernels have computed.
+_WAITING = {
+    *("equal", "nonzero", "masked_select", "bincount", "repeat_interleave", "histc"),
+    *("_unique", "_unique2", "unique_dim", "unique_consecutive"),
+    *("_linalg_svd", "_linalg_eigh", "linalg_qr"),
+}
+_registrations: list[object] = []
+
+
+def count(name: str) -> int:
+    """One of the counts in gpusim.h."""
+    read = ctypes.CDLL(None).gpusim_read_count
+    read.restype = ctypes.c_uint64
+    return int(read(name.encode()))
+
+
+def _dropout(values: Any, probability: float, train: bool | None) -> tuple[Any, Any]:
+    """The operator takes no generator, so its twin could not follow the GPU's seed."""
+    kept = 1 if train is False else 1 - probability
+    mask = values.new_empty(values.shape).bernoulli_(kept)
+    return values * mask * (1 / kept if kept else 0), mask.bool()
+
+
+def _take_operators(directory: Path) -> None:
+    import torch
+
+    operators = ctypes.CDLL(str(directory / "liboperators.so"))
+    ctypes.pythonapi.Py_AtExit(operators.gpusim_stop_twins)
+    # copy_ has no kernel of its own for CUDA.
+    for full in (*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), "aten::copy_"):
+        qualified, _, overload = full.partition(".")
+        space, _, name = qualified.partition("::")
+        if space != "aten" or name in _LEFT_ALONE:
+            continue
+        schema = torch._C._get_schema(qualified, overload)
+        is_view = any(r.alias_info and not r.alias_info.is_write for r in schema.returns)
+        if not is_view:
+            waits = name in _WAITING and not schema.is_mutable
+            operators.gpusim_take_operator(full.encode(), waits)
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("native_dropout", _dropout, "CUDA")
+    _registrations.append(library)
+
+
+def _load(directory: Path) -> None:
+    # The watchdog of PyTorch's "nccl" backend polls communicators that other threads are using.
+    os.environ["GPUSIM_NCCL_ALLOW_POLLS"] = "1"
+    os.environ["DISABLE_ADDMM_CUDA_LT"] = "1"
+    os.environ["USE_PYTORCH_KERNEL_CACHE"] = "0"
+    # PyTorch's RPATH beats LD_LIBRARY_PATH, but a soname that is loaded already beats both. The
+    # stubs bring the stand-ins with them.
+    ctypes.CDLL(str(directory / "libstubs.so"), ctypes.RTLD_GLOBAL)
+    import torch
+
+    _take_operators(directory)
+    # These have no twin on the CPU.
+    torch.backends.cudnn.enabled = False
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def main() -> None:
+    """The arguments are the directory of the libraries, and then a file or -c or -m."""
+    _load(Path(sys.argv[1]))
+    del sys.argv[:2]
+    if sys.argv[0] == "-c":
+        exec(sys.argv.pop(1), {"__name__": "__main__"})
+    elif sys.argv[0] == "-m":
+        del sys.argv[0]
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    else:
+        sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
+        runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")
