@@ -72,22 +72,18 @@ class ProcessGroup(dist.ProcessGroup):
         # A store outlives destroy_process_group(), and still holds the earlier group's keys.
         self._store = dist.PrefixStore(f"gradsync{store.add(f'groups of {rank}', 1)}", store)
         self._lanes: Lanes = {}
-        self._publish(f"host of {rank}", socket.gethostname())
+        self._store.set(f"host of {rank}", socket.gethostname())
         if rank == 0:
             hosts = {self._await(f"host of {other}", other) for other in range(size)}
-            self._publish("machines", str(len(hosts)))
+            self._store.set("machines", str(len(hosts)))
         self._on_one_machine = int(self._await("machines", 0)) == 1
         if self._on_one_machine or not torch.cuda.is_available():
             self._lane(_CPU)
 
-    def _publish(self, key: str, value: str | bytes) -> None:
-        self._store.set(key, value)
-        self._store.add(f"has {key}", 1)
-
     def _await(self, key: str, rank: int) -> bytes:
-        """The store's own waits do not see Ctrl-C, and in PyTorch 2.2 it has no check()."""
+        """The store's own waits do not see Ctrl-C."""
         start = time.monotonic()
-        while self._store.add(f"has {key}", 0) == 0:
+        while not self._store.check([key]):
             waited = time.monotonic() - start
             if waited > self._timeout_s:
                 message = f"timed out after {self._timeout_s:g} s waiting for rank {rank} to join"
@@ -105,7 +101,7 @@ class ProcessGroup(dist.ProcessGroup):
         if device.type not in self._lanes:
             key = f"id for {device.type}"
             if self._rank == 0:
-                self._publish(key, create_id())
+                self._store.set(key, create_id())
             place = self._await(key, 0), self._rank, self._size
             group = _tensors.join(device, place, self._timeout_s)
             self._lanes[device.type] = (
