@@ -7,10 +7,12 @@ import os
 import threading
 import weakref
 from collections.abc import Generator, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from gradsync import _native
 from gradsync._native import Error, check, choose, library
+
+_Kind = TypeVar("_Kind", bound="Group")
 
 
 def _run_signal_handlers(raised: list[BaseException]) -> Generator[bool, Any, None]:
@@ -116,7 +118,7 @@ class Group:
         self._join(None, memory, timeout_s)
 
     @classmethod
-    def _on_current_device(cls, *arguments: Any, **settings: Any) -> Group:
+    def _on_current_device(cls: type[_Kind], *arguments: Any, **settings: Any) -> _Kind:
         group = cls.__new__(cls)
         group._join(*arguments, keep_device=True, **settings)
         return group

@@ -162,6 +162,17 @@ def case_mismatches_are_named() -> None:
         dist.barrier(group)
 
 
+def case_a_failed_call_leaves_no_copy_behind() -> None:
+    group, whole = dist.new_group(), torch.ones(2 * SIZE, device=DEVICE)
+    dist.all_reduce(whole, group=group)
+    assert whole.eq(SIZE).all()
+    dist.barrier()
+    group.abort()
+    with raises("aborted"):
+        dist.all_gather_into_tensor(whole, torch.ones(2, device=DEVICE), group)
+    assert whole.zero_().eq(0).all()
+
+
 def case_a_late_rank_is_named() -> None:
     group = dist.new_group(timeout=timedelta(seconds=5))
     if RANK != 1:

@@ -5,14 +5,16 @@ import gc
 import os
 import signal
 import threading
+import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
 import torch
 import torch.distributed as dist
-from ranks import main, raises
+from ranks import main, raises, skip_if, skip_on_gpusim
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -184,19 +186,13 @@ def case_mixed_dtypes() -> None:
     check_steps(wrap(module), lambda m, rank: m(rank + 1.0))
 
 
-def new_scaler() -> Any:
-    if DEVICE.type == "cuda":
-        return torch.cuda.amp.GradScaler(init_scale=64)
-    return torch.amp.GradScaler("cpu", init_scale=64)
-
-
 def case_autocast_with_grad_scaler() -> None:
     def loss(model: Any, rank: int) -> torch.Tensor:
         with torch.autocast(DEVICE.type, torch.float16):
             return model(batch(3, 4, rank=rank)).float().square().sum()
 
     for clips in (False, True):
-        scaler = new_scaler()
+        scaler = torch.amp.GradScaler(DEVICE.type, init_scale=64)
         model = wrap(mlp(), **({"clip_norm": 0.5, "grad_scaler": scaler} if clips else {}))
         optimizer = torch.optim.SGD(model.parameters(), 0)
         expected = mean_gradients(model.module, loss)
@@ -240,6 +236,8 @@ def case_a_checkpoint_around_the_wrapper() -> None:
 
 
 def case_checkpointing_that_starts_late() -> None:
+    skip_on_gpusim("the skipped step writes a gradient that is being reduced, which is a race")
+
     def forward(m: Any, x: torch.Tensor, late: bool) -> torch.Tensor:
         x = checkpoint(m.first, x, use_reentrant=True) if late else x
         return m.first(m.second(x))
@@ -256,10 +254,11 @@ def case_checkpointing_that_starts_late() -> None:
     check_steps(model, loss(True))
 
 
-def case_an_exception_in_backward_skips_the_step() -> None:
-    def fail(_: object) -> None:
-        raise ValueError("a bad batch")
+def fail(_: object) -> None:
+    raise ValueError("a bad batch")
 
+
+def case_an_exception_in_backward_skips_the_step() -> None:
     model = wrap(mlp())
     for failing in ({1}, {0, 1}, {0}):
         inputs = batch(3, 4).requires_grad_()
@@ -271,6 +270,87 @@ def case_an_exception_in_backward_skips_the_step() -> None:
             model(inputs).sum().backward()
         assert model.result.skipped and gradients(model) == [None] * 6
         check_steps(model)
+
+
+def case_an_exception_arrives_after_its_step() -> None:
+    model = wrap(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(5):
+        check_steps(model)
+        optimizer.zero_grad()
+        inputs, threads = batch(3, 4).requires_grad_(), []
+        inputs.register_hook(lambda _, seen=threads: seen.append(threading.current_thread()))
+        loss = model(inputs).sum()
+        if RANK == 0:
+            inputs.register_hook(fail)
+            with raises("a bad batch", ValueError):
+                loss.backward()
+        else:
+            time.sleep(0.05)
+            loss.backward()
+        assert model.result.skipped and threads == [threading.current_thread()]
+        optimizer.step()
+        assert model.group.all_reduce_scalars([1], "sum") == [2]
+    assert_close(list(model.parameters()), list(mlp().parameters()), rtol=0, atol=0)
+
+
+def case_backward_on_another_thread_than_forward() -> None:
+    def backward(loss: torch.Tensor) -> None:
+        if DEVICE.type == "cuda":
+            with raises(r"set_multithreading_enabled\(False\)"):
+                loss.backward(retain_graph=True)
+        with torch.autograd.set_multithreading_enabled(False):
+            loss.backward()
+
+    model = wrap(mlp())
+    with ThreadPoolExecutor() as pool:
+        pool.submit(backward, squares(model, RANK)).result()
+    assert_close(gradients(model), mean_gradients(mlp(), squares))
+
+
+def case_branches_on_two_streams() -> None:
+    skip_if(DEVICE.type != "cuda", "the CPU has no streams")
+    own, side = torch.cuda.current_stream(), torch.cuda.Stream()
+
+    def forward(m: Any, x: torch.Tensor) -> torch.Tensor:
+        side.wait_stream(own)
+        with torch.cuda.stream(side):
+            branch = m.first(x).tanh()
+        x.record_stream(side)
+        trunk = m.second(x).tanh()
+        own.wait_stream(side)
+        branch.record_stream(own)
+        return m.last(branch * trunk)
+
+    model = wrap(Custom(forward))
+    for _ in range(2):
+        check_steps(model)
+        model.zero_grad()
+        inputs = batch(3, 4).requires_grad_()
+        inputs.register_hook(fail)
+        with raises("a bad batch", ValueError):
+            model(inputs).sum().backward()
+        assert model.result.skipped
+
+
+def case_a_graph_capture_is_refused() -> None:
+    skip_if(DEVICE.type != "cuda", "the CPU has no graphs")
+    stream, words = torch.cuda.Stream(), "cannot be captured in a CUDA graph"
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        module, inputs = mlp(), batch(3, 4)
+        module.register_buffer("counter", torch.zeros(1, device=DEVICE))
+        model = wrap(module)
+        loss = model(inputs).sum()
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
+            with raises(words):
+                model(inputs)
+            with raises(words), torch.no_grad():
+                model(inputs)  # it would broadcast the buffer
+            with raises(words):
+                loss.backward()
+        check_steps(model)
+    torch.cuda.current_stream().wait_stream(stream)
 
 
 def case_other_uses_of_autograd() -> None:
@@ -293,6 +373,7 @@ def case_other_uses_of_autograd() -> None:
 
 
 def case_two_models_in_one_backward() -> None:
+    skip_on_gpusim("nothing orders the launches of the two wrappers' communicators")
     first, second = wrap(mlp()[:2]), wrap(mlp()[2:])
     for _ in range(3):
         both = nn.Sequential(first, second)
@@ -405,6 +486,24 @@ def case_buffers_are_ddps() -> None:
     assert_close(*states)
     alone = [dist.new_group([rank]) for rank in range(2)][RANK]
     assert DataParallel(mlp(), process_group=alone).group.num_workers == 1
+    dist.destroy_process_group()
+
+
+def case_collectives_of_torch_come_first() -> None:
+    """On a GPU, the calls that take no stream must not launch beside torch's communicator."""
+    init_process_group(PEER_BACKEND)
+    module, count = mlp(), torch.ones(1, device=DEVICE)
+    module[0].requires_grad_(False)
+    model = wrap(module)
+    for _ in range(3):
+        dist.all_reduce(count)
+        assert model.group.all_reduce_scalars([1], "sum") == [2]
+    module[0].requires_grad_(True)
+    inputs = batch(3, 4)
+    dist.all_reduce(count)
+    model(inputs)
+    check_steps(model)
+    assert count.item() == 16
     dist.destroy_process_group()
 
 

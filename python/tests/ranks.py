@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import unittest
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,6 +47,8 @@ def _run_cases(file: str, ranks: int) -> tuple[int, str]:
 
 def assert_passed(file: str, case: str, ranks: int = 2) -> None:
     status, output = _run_cases(file, ranks)
+    reasons = re.findall(rf"\[skipped {case}: (.*)\]", output)
+    skip_if(len(reasons) == ranks, "".join(reasons[:1]))
     assert output.count(f"[passed {case}]") == ranks, output
     assert status == 0 or "FAILED" in output, output
 
@@ -57,12 +60,23 @@ def main(namespace: dict[str, Any], between: Callable[[], object] = lambda: None
         try:
             namespace[f"case_{name}"]()
             os.write(1, f"[passed {name}]\n".encode())
+        except unittest.SkipTest as reason:
+            os.write(1, f"[skipped {name}: {reason}]\n".encode())
         except Exception:
             failed = True
             report = f"FAILED {name}: on rank {os.environ['RANK']}\n{traceback.format_exc()}"
             os.write(1, report.encode())
         between()
     sys.exit(failed)
+
+
+def skip_if(condition: bool, reason: str) -> None:
+    if condition:
+        raise unittest.SkipTest(reason)
+
+
+def skip_on_gpusim(reason: str) -> None:
+    skip_if(DEVICE_TYPE == "cuda" and "gpusim_torch" in sys.modules, f"on gpusim, {reason}")
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What the cases with PyTorch share."""
 
 import copy
+import itertools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -16,13 +17,14 @@ if DEVICE_TYPE == "cuda":
     DEVICE, PEER_BACKEND = torch.device("cuda", RANK % torch.cuda.device_count()), "nccl"
     torch.cuda.set_device(DEVICE)
     torch.backends.cudnn.deterministic = True
+_process_groups = itertools.count()
 
 
 def init_process_group(backend: str, **keywords: Any) -> None:
     """A file serves as the store, since a TCP store would listen on every interface."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     store = dist.FileStore(os.path.join(os.environ["GRADSYNC_TEST_DIRECTORY"], "store"), -1)
-    prefixed = dist.PrefixStore(backend, store)
+    prefixed = dist.PrefixStore(str(next(_process_groups)), store)
     dist.init_process_group(backend, store=prefixed, rank=RANK, world_size=SIZE, **keywords)
 
 

@@ -15,7 +15,7 @@ from gradsync._group import Group
 from gradsync._native import Error, library
 from gradsync._reducer import Result
 from gradsync.torch._gradients import Gradients, Slot
-from gradsync.torch._tensors import current_stream, on_stream
+from gradsync.torch._tensors import current_stream, on_stream, refuse_capture
 
 
 def after_backward(callback: Callable[[], object]) -> None:
@@ -26,7 +26,7 @@ def after_backward(callback: Callable[[], object]) -> None:
 class _Pass:
     task: int  # autograd's number for it; a re-entrant checkpoint's pass has another
     stream: Any
-    accumulated: dict[Slot, None] = field(default_factory=dict)  # in order
+    accumulated: dict[Slot, Any] = field(default_factory=dict)  # in order, with their streams
     latest: tuple[Slot, Any] | None = None
     started: bool = False
     end_is_queued: bool = False
@@ -66,9 +66,18 @@ class Steps:
     def in_backward(self) -> bool:
         return self._pass is not None
 
+    def keep_backward_on_this_thread(self) -> None:
+        """On a device's own thread, a step sees no signals, and may outlast its pass's exception.
+
+        The setting stays, since any number of backward passes may follow a forward pass.
+        """
+        if self._device.type == "cuda":
+            torch.autograd.set_multithreading_enabled(False)
+
     def begin(self, *_: object) -> None:
         """The hook of a module's outputs."""
         if self._pass is None:
+            self._check_can_begin()
             self._pass = _Pass(torch._C._current_graph_task_id(), current_stream(self._device))
         if not self._pass.end_is_queued:
             self._pass.end_is_queued = True
@@ -86,10 +95,10 @@ class Steps:
                 slot.overlaps = False
             if slot.bound is not None:
                 self._skip_spoilt_step(slot)
-            current.accumulated[slot] = None
+            current.accumulated[slot] = stream = current_stream(self._device)
             # Each gradient is reported one hook late. By then autograd has let go of it, which
             # shows whether anything else uses its memory.
-            previous, current.latest = current.latest, (slot, current_stream(self._device))
+            previous, current.latest = current.latest, (slot, stream)
             # Only a whole pass shows which parameters are accumulated into again.
             if previous and previous[0].overlaps and self.has_seen_backward:
                 self.gradients.report(*previous)
@@ -114,6 +123,9 @@ class Steps:
             if current is None or which not in (None, current):
                 return
             with self._failing_together(), on_stream(current.stream):
+                # Autograd joins the streams of backward only when a pass succeeds.
+                for stream in set(current.accumulated.values()) - {current.stream}:
+                    current.stream.wait_stream(stream)
                 self._start(current)
                 self.gradients.reducer.call(library.gradsync_reducer_skip)
                 self._finish(current, complete=False)
@@ -135,6 +147,15 @@ class Steps:
                 self._group._call(library.gradsync_wait)
             self.reset()
             raise
+
+    def _check_can_begin(self) -> None:
+        refuse_capture(self._device)
+        if self._device.type == "cuda" and torch.autograd.is_multithreading_enabled():
+            raise Error(
+                "backward must stay on the thread that calls it; call "
+                "torch.autograd.set_multithreading_enabled(False) on that thread first",
+                "UNSUPPORTED",
+            )
 
     def _start(self, current: _Pass) -> None:
         if current.started:
@@ -158,7 +179,7 @@ class Steps:
         )
 
     def _finish(self, current: _Pass, complete: bool = True) -> None:
-        """Autograd has made the current stream wait for all the streams of backward."""
+        """The current stream follows all the streams of backward."""
         gradients, stream = self.gradients, current_stream(self._device)
         with self._failing_together():
             for slot in current.accumulated:

@@ -182,8 +182,12 @@ class DataParallel(torch.nn.Module):
             if self._synchronises and not self._steps.in_backward:
                 self._follow_parameters()
             return
+        exchanges = torch.is_grad_enabled() and self._synchronises
+        if exchanges:
+            _tensors.refuse_capture(self._device)
+        self._steps.keep_backward_on_this_thread()
         self._steps.skip_unfinished()
-        if torch.is_grad_enabled() and self._synchronises:
+        if exchanges:
             self._follow_parameters()
         if self._broadcasts_buffers and self._buffers_are_due:
             _tensors.broadcast(self._group, self._device, self.module.buffers())
@@ -228,6 +232,7 @@ class DataParallel(torch.nn.Module):
                 "the trainable parameters cannot change between the steps of one exchange", "ORDER"
             )
         try:
+            _tensors.await_current_stream(self._device, self._group)
             if self._slots:
                 steps.gradients.reducer.close()
             for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):

@@ -1,6 +1,7 @@
 """What the library needs to know of PyTorch's tensors, devices and streams."""
 
 import contextlib
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -34,6 +35,43 @@ def on_stream(stream: Any) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
 
 
+def refuse_capture(device: torch.device) -> None:
+    if device.type != "cuda":
+        return
+    with torch.cuda.device(device):
+        if torch.cuda.is_current_stream_capturing():
+            raise Error(
+                "DataParallel cannot be captured in a CUDA graph, since a replay could not skip a "
+                "bad step; capture only its module, with torch.cuda.make_graphed_callables",
+                "UNSUPPORTED",
+            )
+
+
+def await_current_stream(device: torch.device, group: Group | None = None) -> None:
+    """Comes before a call that launches NCCL and takes no stream.
+
+    Another communicator's work may be on the current stream, and unordered launches can deadlock.
+    This polls, so that signal handlers run and the group's failure is seen.
+    """
+    stream, start = current_stream(device), time.monotonic()
+    while stream is not None and not stream.query():
+        if group is not None:
+            group._connection.check()
+        time.sleep(min(1e-3, (time.monotonic() - start) / 10))
+
+
+class _CudaGroup(Group):
+    _device: torch.device
+
+    def all_reduce_scalars(self, values: Iterable[float], op: str = "average") -> list[float]:
+        try:
+            await_current_stream(self._device, self)
+        except BaseException as error:
+            self._connection.fail(error)
+            raise
+        return super().all_reduce_scalars(values, op)
+
+
 def join(
     device: torch.device,
     place: tuple[bytes, int, int] | None,
@@ -44,8 +82,11 @@ def join(
         return Group._on_current_device(place, "host", timeout_s, **settings)
     if device.type != "cuda":
         raise Error(f"gradsync serves CPU and CUDA tensors, not those on {device}", "UNSUPPORTED")
+    await_current_stream(device)
     with torch.cuda.device(device):
-        return Group._on_current_device(place, "cuda", timeout_s, **settings)
+        group = _CudaGroup._on_current_device(place, "cuda", timeout_s, **settings)
+    group._device = device
+    return group
 
 
 def check_plain(name: str, tensor: torch.Tensor) -> None:
@@ -79,6 +120,7 @@ def broadcast(group: Group, device: torch.device, tensors: Iterable[torch.Tensor
         return
     stream = handle_of(current_stream(device))
     for batch in _batches(tensors):
+        refuse_capture(device)
         flat = torch.cat([tensor.flatten() for tensor in batch]).to(device)
         group._call(
             library.gradsync_broadcast, flat.data_ptr(), flat.nbytes, DTYPES["u8"], 0, stream

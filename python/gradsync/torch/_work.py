@@ -18,23 +18,7 @@ from gradsync.torch._backward import after_backward
 Task = Callable[[], None]
 
 
-class _Work(dist.Work):
-    """Older PyTorch's C++ holds only the base of this object, and would wait on that for ever once
-    Python had dropped the rest. There, it is kept until it is waited for or its future is taken.
-    """
-
-    _unclaimed: set[_Work] = set()
-
-    def __init__(self) -> None:
-        super().__init__()
-        if torch.__version__ < (2, 8):
-            self._unclaimed.add(self)
-
-    def _claim(self) -> None:
-        self._unclaimed.discard(self)
-
-
-class HostWork(_Work):
+class HostWork(dist.Work):
     def __init__(self, group: Group, task: Task, outputs: list[torch.Tensor]) -> None:
         super().__init__()
         self._group, self._outputs = group, outputs
@@ -60,7 +44,6 @@ class HostWork(_Work):
             self._future.set_result(self._outputs)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._claim()
         seconds = timeout.total_seconds() if timeout else None
         try:
             if not self._done.wait(seconds):
@@ -86,7 +69,6 @@ class HostWork(_Work):
         return self._outputs
 
     def get_future(self) -> torch.futures.Future[Any]:
-        self._claim()
         # DDP waits for its futures in C++ when backward ends, where Ctrl-C is not seen and a
         # Python exception is garbled. This wait comes before that one.
         if torch._C._current_graph_task_id() != -1:
@@ -126,7 +108,7 @@ class HostLane:
             self.group.close()
 
 
-class CudaWork(_Work):
+class CudaWork(dist.Work):
     """As with NCCL, waiting makes the current stream wait, and not the host."""
 
     def __init__(self, lane: CudaLane, outputs: list[torch.Tensor]) -> None:
@@ -137,7 +119,6 @@ class CudaWork(_Work):
         self._future.set_result(outputs)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._claim()
         self._lane.group._connection.check()
         self._event.wait(torch.cuda.current_stream(self._lane.device))
         return True
@@ -151,7 +132,6 @@ class CudaWork(_Work):
         return self._outputs
 
     def get_future(self) -> torch.futures.Future[Any]:
-        self._claim()
         return self._future
 
 
@@ -164,13 +144,19 @@ class CudaLane:
         self._lock = threading.RLock()
 
     def submit(self, task: Task, tensors: list[torch.Tensor], outputs: list[torch.Tensor]) -> Any:
-        self.stream.wait_stream(torch.cuda.current_stream(self.device))
+        caller = torch.cuda.current_stream(self.device)
+        self.stream.wait_stream(caller)
         with self._lock, torch.cuda.stream(self.stream):
-            with torch.inference_mode():
-                task()
             for tensor in tensors:
                 if tensor.is_cuda:
                     tensor.record_stream(self.stream)
+            try:
+                with torch.inference_mode():
+                    task()
+            except BaseException:
+                # The caller gets no work to wait for, but copies may have been queued.
+                caller.wait_stream(self.stream)
+                raise
             # The host reads CPU tensors at once, so a failure must be known by then.
             if not all(tensor.is_cuda for tensor in tensors):
                 self.group._call(library.gradsync_wait)
