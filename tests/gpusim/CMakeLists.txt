@@ -28,7 +28,7 @@ add_stand_in(cudart ${major} libcudart.so.${major} "cuda*; __cuda*; gpusim_*; si
   cudart/stream.c)
 add_stand_in(nccl 2 "" "nccl*"
   nccl/calls.c nccl/collective.c nccl/comm.c nccl/group.c nccl/kernel.c nccl/launch.c nccl/mesh.c
-  nccl/operators.c nccl/reduce.c nccl/register.c nccl/socket.c nccl/thread_job.c nccl/transfer.c)
+  nccl/operators.c nccl/reduce.c nccl/register.c nccl/socket.c nccl/transfer.c)
 add_stand_in(cublas ${major} libcublas.so.${major} "cublas*; gpusim_*" cublas/cublas.c cublas/product.c)
 add_stand_in(cublasLt ${major} libcublasLt.so.${major} "cublasLt*" cublas/lt.c)
 target_sources(gpusim_nccl PRIVATE nccl/split.c)

@@ -6,6 +6,7 @@
 #include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 enum {
     SHARD = 70001 /* more than a chunk, and odd */
@@ -158,70 +159,28 @@ static void one_thread_drives_two_blocking_communicators(void) {
     CHECK(counts().nccl_launches_by_priority[0] == 2);
 }
 
-static void expect_launch_results(rank_context *self, ncclResult_t of_a_sum) {
-    int *values = device_bytes(2 * sizeof *values);
-    ncclResult_t result = sum(self, values, 1);
-    EXPECT(result, of_a_sum);
-    OK(poll_nccl(self->comm, result));
+static void sum_twice(rank_context *self) {
+    int *values = device_bytes(sizeof *values);
     for (int round = 0; round < 2; round++) {
-        OK(ncclGroupStart());
-        OK(ncclSend(values, 1, ncclInt32, !self->rank, self->comm, self->stream));
-        OK(ncclRecv(values + 1, 1, ncclInt32, !self->rank, self->comm, self->stream));
-        result = ncclGroupEnd();
-        EXPECT(result, round == 0 ? ncclInProgress : of_a_sum);
-        OK(poll_nccl(self->comm, result));
+        EXPECT(sum(self, values, 1), ncclInProgress);
+        OK(poll_nccl(self->comm, ncclInProgress));
     }
 }
 
-static void launch_in_the_caller(rank_context *self) {
-    expect_launch_results(self, ncclSuccess);
-}
-
-static void launch_on_a_thread(rank_context *self) {
-    expect_launch_results(self, ncclInProgress);
-}
-
-static void up_to_2_22_only_a_new_peer_leaves_a_launch_in_progress(void) {
-    OK(setenv("GPUSIM_NCCL_VERSION", "22203", 1));
-    run_ranks(2, launch_in_the_caller);
-}
-
-static void from_2_23_every_launch_is_left_in_progress(void) {
-    OK(setenv("GPUSIM_NCCL_VERSION", "22304", 1));
-    run_ranks(2, launch_on_a_thread);
+static void every_launch_is_left_in_progress(void) {
+    run_ranks(2, sum_twice);
 }
 
 static void sum_alone(rank_context *self) {
     if (self->rank == 0)
-        OK(sum(self, device_bytes(sizeof(int)), 1));
+        OK(poll_nccl(self->comm, sum(self, device_bytes(sizeof(int)), 1)));
     rank_barrier();
     abort_rank(self);
 }
 
-static void before_2_22_init_makes_the_connections(void) {
-    OK(setenv("GPUSIM_NCCL_VERSION", "22105", 1));
-    run_ranks(2, sum_alone);
-}
-
 static void runtime_connect_0_moves_the_connections_into_init(void) {
-    OK(setenv("GPUSIM_NCCL_VERSION", "22203", 1));
     OK(setenv("NCCL_RUNTIME_CONNECT", "0", 1));
     run_ranks(2, sum_alone);
-}
-
-static void connect_to_a_peer_that_leaves(rank_context *self) {
-    if (self->rank == 0) {
-        EXPECT(sum(self, device_bytes(sizeof(int)), 1), ncclInternalError);
-        CHECK(strstr(ncclGetLastError(NULL), "Socket recv failed"));
-    }
-    abort_rank(self);
-}
-
-/* The call itself returns the error, so it was the caller that waited for the peer. */
-static void version_2_22_connects_inside_the_caller(void) {
-    OK(setenv("GPUSIM_NCCL_VERSION", "22203", 1));
-    OK(setenv("GPUSIM_NCCL_PEER_ERROR", "3", 1));
-    run_ranks(2, connect_to_a_peer_that_leaves);
 }
 
 static void await_error(rank_context *self, ncclResult_t wanted, const char *words) {
@@ -272,6 +231,82 @@ static void small_dev_shm_fails_the_first_collective(void) {
     run_ranks(2, sum_without_shared_memory);
 }
 
+static bool queued_sum_is_right;
+
+static void fail_to_connect_behind_a_sum(rank_context *self) {
+    int *values = device_copy((int[]){0, 1, 1}, sizeof(int[3])), result[3];
+    OK(poll_nccl(self->comm, sum(self, values, 1)));
+    OK(cudaStreamSynchronize(self->stream));
+    gate held;
+    close_gate(&held, self->stream);
+    OK(poll_nccl(self->comm, sum(self, values + 1, 1)));
+    OK(poll_nccl(self->comm, sum(self, values + 2, 1)));
+    rank_barrier();
+    if (self->rank == 1) {
+        OK(setenv("GPUSIM_NCCL_SMALL_SHM", "1", 1));
+        EXPECT(poll_nccl(self->comm, ncclSend(values, 1, ncclInt32, 0, self->comm, self->stream)),
+               ncclSystemError);
+    }
+    rank_barrier();
+    open_gate(&held);
+    read_back(result, values, sizeof result, self->stream);
+    CHECK((result[1] == 2) == queued_sum_is_right && result[2] == 2);
+    abort_rank(self);
+}
+
+static void before_2_28_a_failed_connection_spoils_a_queued_sum(void) {
+    OK(setenv("GPUSIM_NCCL_VERSION", "22707", 1));
+    run_ranks(2, fail_to_connect_behind_a_sum);
+}
+
+static void from_2_28_a_failed_connection_spares_queued_sums(void) {
+    OK(setenv("GPUSIM_NCCL_VERSION", "22803", 1));
+    queued_sum_is_right = true;
+    run_ranks(2, fail_to_connect_behind_a_sum);
+}
+
+static void abort_behind_a_gate(rank_context *self) {
+    int *values = device_bytes(sizeof *values);
+    OK(poll_nccl(self->comm, sum(self, values, 1)));
+    OK(cudaStreamSynchronize(self->stream));
+    gate held;
+    if (self->rank == 0) {
+        close_gate(&held, self->stream);
+        OK(poll_nccl(self->comm, sum(self, values, 1)));
+        OK(ncclCommAbort(self->comm));
+        self->comm = NULL;
+        EXPECT(cudaStreamQuery(self->stream), cudaErrorNotReady);
+        open_gate(&held);
+        OK(cudaStreamSynchronize(self->stream));
+    }
+    rank_barrier();
+}
+
+static void first_abort_in_a_process_leaves_its_stream_busy(void) {
+    run_ranks(2, abort_behind_a_gate);
+}
+
+static void abort_four_sums(rank_context *self) {
+    int *values = device_bytes(sizeof *values);
+    OK(poll_nccl(self->comm, sum(self, values, 1)));
+    OK(cudaStreamSynchronize(self->stream));
+    if (self->rank == 0) {
+        struct timespec start, end;
+        for (int launch = 0; launch < 4; launch++)
+            OK(poll_nccl(self->comm, sum(self, values, 1)));
+        OK(clock_gettime(CLOCK_MONOTONIC, &start));
+        abort_rank(self);
+        OK(clock_gettime(CLOCK_MONOTONIC, &end));
+        CHECK(1000 * (end.tv_sec - start.tv_sec) + (end.tv_nsec - start.tv_nsec) / 1000000 >= 199);
+    }
+    rank_barrier();
+}
+
+static void each_aborted_launch_takes_its_time(void) {
+    OK(setenv("GPUSIM_NCCL_ABORT_MS", "50", 1));
+    run_ranks(2, abort_four_sums);
+}
+
 static void config_is_read_only_as_far_as_its_size(void) {
     ncclUniqueId id;
     ncclComm_t comm;
@@ -282,18 +317,6 @@ static void config_is_read_only_as_far_as_its_size(void) {
     OK(ncclCommInitRankConfig(&comm, 1, id, 0, &config));
 }
 
-static void register_nothing(rank_context *self) {
-    void *handle = self;
-    OK(ncclCommRegister(self->comm, device_bytes(4), 4, &handle));
-    CHECK(handle == self);
-    EXPECT(ncclCommDeregister(self->comm, NULL), ncclInvalidArgument);
-}
-
-static void version_2_19_leaves_a_registration_handle_unwritten(void) {
-    OK(setenv("GPUSIM_NCCL_VERSION", "21903", 1));
-    run_ranks(1, register_nothing);
-}
-
 int run_nccl_behaviour(const char *filter) {
     static const test_case cases[] = {CASE(one_to_eight_ranks_exchange_data),
                                       CASE(sums_round_at_each_addition_in_an_order_that_varies),
@@ -301,15 +324,15 @@ int run_nccl_behaviour(const char *filter) {
                                       CASE(lost_peer_is_waited_for_until_abort),
                                       CASE(new_size_connects_and_so_waits_for_peers),
                                       CASE(one_thread_drives_two_blocking_communicators),
-                                      CASE(up_to_2_22_only_a_new_peer_leaves_a_launch_in_progress),
-                                      CASE(from_2_23_every_launch_is_left_in_progress),
-                                      CASE(before_2_22_init_makes_the_connections),
+                                      CASE(every_launch_is_left_in_progress),
                                       CASE(runtime_connect_0_moves_the_connections_into_init),
-                                      CASE(version_2_22_connects_inside_the_caller),
                                       CASE(disagreement_can_be_reported),
                                       CASE(lost_peer_can_be_reported),
                                       CASE(small_dev_shm_fails_the_first_collective),
-                                      CASE(version_2_19_leaves_a_registration_handle_unwritten),
+                                      CASE(before_2_28_a_failed_connection_spoils_a_queued_sum),
+                                      CASE(from_2_28_a_failed_connection_spares_queued_sums),
+                                      CASE(first_abort_in_a_process_leaves_its_stream_busy),
+                                      CASE(each_aborted_launch_takes_its_time),
                                       CASE(config_is_read_only_as_far_as_its_size)};
     return run_cases(cases, COUNT(cases), filter);
 }

@@ -11,6 +11,7 @@
 
 pthread_cond_t comm_changed = PTHREAD_COND_INITIALIZER;
 static char last_error[256];
+static SIM_LIST(communicator *) joined; /* those whose init met the other ranks */
 
 ncclResult_t comm_fail(ncclResult_t error, const char *format, ...) {
     va_list arguments;
@@ -99,11 +100,7 @@ void comm_check_confirmed(const communicator *self) {
 
 ncclResult_t comm_check_ready(communicator *self) {
     comm_check_confirmed(self);
-    if (current_error(self) == ncclSuccess) {
-        thread_job_check_owner(self);
-        thread_job_join(self);
-    }
-    return self->error;
+    return current_error(self);
 }
 
 /* The text is that of a proxy whose peer has gone [proxy.cc: ncclPollProxyResponse]. */
@@ -118,16 +115,13 @@ ncclResult_t comm_connection_failure(communicator *self) {
 }
 
 /* The network proxy creates a pool in /dev/shm for its first connection [proxy.cc:
- * proxyProgressInit]. The text is NCCL's, whose older versions end it after the size
- * [misc/shmutils.cc: ncclShmOpen]. */
+ * proxyProgressInit]. The text is NCCL's [misc/shmutils.cc: ncclShmOpen]. */
 ncclResult_t comm_open_shared_memory(void) {
-    if (!sim_settings.small_shm)
+    if (!variable_is("GPUSIM_NCCL_SMALL_SHM", "1"))
         return ncclSuccess;
     return comm_fail(ncclSystemError,
                      "Error while creating shared memory segment /dev/shm/nccl-gpusim (size "
-                     "34210180)%s",
-                     version_has(NAMES_THE_SHM_ERROR) ? ", error: No space left on device (28)"
-                                                      : "");
+                     "34210180), error: No space left on device (28)");
 }
 
 void comm_release_streams(communicator *self) {
@@ -144,8 +138,7 @@ bool variable_is(const char *variable, const char *value) {
 
 /* [init.cc: initTransportsRank, runtimeConn] */
 static bool connects_in_init(void) {
-    return !version_has(CONNECTS_LAZILY) || variable_is("NCCL_RUNTIME_CONNECT", "0") ||
-           variable_is("NCCL_CUMEM_ENABLE", "0");
+    return variable_is("NCCL_RUNTIME_CONNECT", "0") || variable_is("NCCL_CUMEM_ENABLE", "0");
 }
 
 static ncclResult_t run_init(communicator *self) {
@@ -155,6 +148,8 @@ static ncclResult_t run_init(communicator *self) {
     sim_lock();
     if (result != ncclSuccess)
         return problem ? comm_fail(result, "%s", problem) : comm_connection_failure(self);
+    self->has_joined = true;
+    SIM_APPEND(joined, self);
     if (self->mesh.ranks == 1 || !connects_in_init())
         return ncclSuccess;
     self->connected_algorithms = UINT32_MAX;
@@ -199,13 +194,13 @@ void comm_await_job(communicator *self) {
 
 /* Slow teardown adds the other two waits: for the host's other ranks [proxy.cc: ncclProxyService],
  * and for the device, as any free does. */
-void comm_free(communicator *self) {
+static void free_resources(communicator *self) {
     drain(self);
-    sim_handle_remove(SIM_COMMUNICATOR, self);
     launch_forget(self);
     sim_command_release(self->last_launch);
     sim_unlock();
-    mesh_close(&self->mesh, sim_settings.slow_teardown);
+    if (!self->mesh_is_closed)
+        mesh_close(&self->mesh, sim_settings.slow_teardown);
     sim_lock();
     if (sim_settings.slow_teardown)
         sim_device_synchronize(self->device);
@@ -215,6 +210,44 @@ void comm_free(communicator *self) {
     free(self->tasks.items);
     free(self->streams.items);
     free(self);
+}
+
+/* A clique is the ranks of one communicator that share a process. */
+static bool in_one_clique(const communicator *a, const communicator *b) {
+    return memcmp(&a->mesh.id, &b->mesh.id, sizeof a->mesh.id) == 0;
+}
+
+static bool is_last_of_clique(const communicator *self) {
+    for (size_t i = 0; i < joined.count; i++)
+        if (!joined.items[i]->retired && in_one_clique(joined.items[i], self))
+            return false;
+    return true;
+}
+
+/* All but the last call return at once, with their launches still queued and their buffers still
+ * registered [init.cc: commReclaim]. An idle rank's peers do learn that it has gone. */
+void comm_free(communicator *self) {
+    sim_handle_remove(SIM_COMMUNICATOR, self);
+    self->retired = true;
+    if (!self->has_joined) {
+        free_resources(self);
+        return;
+    }
+    if (!is_last_of_clique(self)) {
+        self->mesh_is_closed = self->live_launches == 0;
+        if (self->mesh_is_closed)
+            mesh_close(&self->mesh, false);
+        return;
+    }
+    SIM_LIST(communicator *) clique = {0};
+    for (size_t i = joined.count; i-- > 0;)
+        if (in_one_clique(joined.items[i], self)) {
+            SIM_APPEND(clique, joined.items[i]);
+            joined.items[i] = joined.items[--joined.count];
+        }
+    for (size_t i = 0; i < clique.count; i++)
+        free_resources(clique.items[i]);
+    free(clique.items);
 }
 
 /* NCCL reads no more of a config than the caller's size field or its own struct covers, so any
@@ -296,9 +329,7 @@ static ncclResult_t poll_job(communicator *self) {
     sim_lock();
     comm_release_streams(self);
     self->error = self->job_result;
-    if (current_error(self) == ncclSuccess && version_has(POLL_JOINS_THE_JOB))
-        thread_job_join(self);
-    return self->error;
+    return current_error(self);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
@@ -318,7 +349,6 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
     return leave(ncclSuccess);
 }
 
-/* Each of the three queries joins the last job [init.cc: ncclCommCount]. */
 static ncclResult_t query(const char *call, communicator *self, int *answer, size_t offset) {
     sim_enter(call);
     ncclResult_t result = self && answer ? comm_injected_failure() : ncclInvalidArgument;
@@ -365,11 +395,6 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 /* Like cudaFree, it frees even when it is made to fail. */
 static ncclResult_t dispose(communicator *self) {
     ncclResult_t injected = comm_injected_failure();
-    if (!version_has(FREES_IN_A_GROUP)) {
-        comm_await_job(self);
-        comm_free(self);
-        return injected;
-    }
     group_start();
     ncclResult_t result = group_end(group_add(self, JOB_FREE));
     return injected != ncclSuccess ? injected : result;
@@ -400,7 +425,6 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     mesh_stop(&comm->mesh);
     if (comm->job != JOB_FINALIZE)
         comm_await_job(comm);
-    thread_job_join(comm);
     comm_release_streams(comm);
     return leave(dispose(comm));
 }

@@ -2,8 +2,9 @@
 #ifndef GRADSYNC_BACKEND_CUDA_COMM_COMMUNICATOR_H
 #define GRADSYNC_BACKEND_CUDA_COMM_COMMUNICATOR_H
 
+#include "backend/cuda/comm/clique.h"
+#include "backend/cuda/comm/connections.h"
 #include "backend/cuda/comm/launch_order.h"
-#include "backend/cuda/comm/launch_window.h"
 #include "backend/cuda/runtime/nccl_table.h"
 #include "backend/cuda/runtime/streams.h"
 
@@ -12,15 +13,14 @@ typedef struct gs_comm {
     gs_nccl nccl;         /* filled by connecting */
     pthread_mutex_t lock; /* around every call on the handle, since even polling changes it */
     ncclComm_t handle;    /* NULL once it is aborted or destroyed */
+    gs_clique *clique;    /* joined by connecting, and left by the owner */
     int rank, ranks;
-    bool is_launching; /* only NCCL may use its stream until a launch succeeds or is aborted */
-    gs_launch_window window;
+    bool is_launching;      /* only NCCL may use its stream until a launch succeeds or is aborted */
     gs_launch_order *order; /* shared with related groups */
+    bool drains_before_connecting; /* a connection that fails would abort the queued launches */
+    gs_connections connections;
     /* The number of communicators on this GPU, or NULL if that does not include this one. */
     _Atomic(atomic_int *) device_count;
-    /* Set by the watchdog. Waits for it to abort the communicator, until a deadline. */
-    void (*await_abort)(void *watchdog);
-    void *watchdog;
 } gs_comm;
 
 void gs_comm_init(gs_comm *comm, gs_streams *streams, gs_launch_order *order);
@@ -54,6 +54,10 @@ typedef struct gs_batch {
     gs_comm *comm;
     bool started;
     ncclResult_t result;
+    /* These three serve drains_before_connecting. */
+    uint64_t shape; /* a hash of the collectives; 0 if there are none */
+    bool may_connect;
+    gradsync_status status;
 } gs_batch;
 
 gs_batch gs_batch_open(gs_comm *comm);

@@ -42,6 +42,8 @@ gradsync_status gs_registered_attach(gs_cuda_group *group, gs_registered *memory
         return gs_error(GRADSYNC_ERR_NCCL, "NCCL failed while registering %zu bytes: %s (%s)",
                         bytes, comm->nccl.ncclGetErrorString(result),
                         comm->nccl.ncclGetLastError(NULL));
+    if (memory->handle && comm->drains_before_connecting)
+        GS_TRY(gs_connections_add_range(&comm->connections, memory->data, bytes));
     return gs_control_status(group->base.control);
 }
 
@@ -111,7 +113,7 @@ gradsync_status gs_registered_keep(gs_cuda_group *group, gs_registered *memory) 
     return GRADSYNC_OK;
 }
 
-/* After a failure NCCL may still use the memory, and the abort drops the registration. */
+/* After a failure NCCL may still use the memory, and only the abort drops the registration. */
 void gs_registered_detach(gs_cuda_group *group, gs_registered *memory) {
     if (!memory->handle)
         return;
@@ -119,10 +121,13 @@ void gs_registered_detach(gs_cuda_group *group, gs_registered *memory) {
      * address [register/register.cc: graphRefs]. New memory there would get the old mappings. */
     bool may_be_in_graph =
         memory->capture_id != group->streams.capture_id && gs_nccl_graphs_register();
-    gradsync_status status =
-        may_be_in_graph ? gs_registered_keep(group, memory) : deregister(group, memory->handle);
-    if (gs_propagate_failure(group->base.control, status) == GRADSYNC_OK)
+    gs_connections_remove_range(&group->comm.connections, memory->data);
+    gs_control *control = group->base.control;
+    if (!may_be_in_graph &&
+        gs_propagate_failure(control, deregister(group, memory->handle)) == GRADSYNC_OK)
         memory->handle = NULL;
+    else
+        (void)gs_propagate_failure(control, gs_registered_keep(group, memory));
 }
 
 /* ---- gradsync_allocate ----------------------------------------------------------------------- */

@@ -89,14 +89,8 @@ static void *run(void *argument) {
 
 /* ---- The owner's side ------------------------------------------------------------------------ */
 
-static void await_abort(void *watchdog) {
-    (void)gs_watchdog_await_abort(watchdog);
-}
-
 gradsync_status gs_watchdog_start(gs_watchdog *watchdog, gs_watchdog_duty duty) {
     watchdog->duty = duty;
-    duty.comm->await_abort = await_abort;
-    duty.comm->watchdog = watchdog;
     pthread_mutex_init(&watchdog->lock, NULL);
     gs_condition_init(&watchdog->changed);
     GS_TRY(gs_thread_start(&watchdog->thread, "gradsync-watch", run, watchdog));
@@ -128,6 +122,13 @@ static double abort_deadline(gs_watchdog *watchdog) {
 bool gs_watchdog_await_abort(gs_watchdog *watchdog) {
     pthread_mutex_lock(&watchdog->lock);
     bool has_aborted = await_flag(watchdog, &watchdog->has_aborted, abort_deadline(watchdog));
+    pthread_mutex_unlock(&watchdog->lock);
+    return has_aborted;
+}
+
+bool gs_watchdog_has_aborted(gs_watchdog *watchdog) {
+    pthread_mutex_lock(&watchdog->lock);
+    bool has_aborted = watchdog->has_aborted;
     pthread_mutex_unlock(&watchdog->lock);
     return has_aborted;
 }
