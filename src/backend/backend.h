@@ -136,6 +136,8 @@ typedef struct gs_backend_ops {
     gradsync_status (*check_memory)(gs_backend *backend, const void *data);
     /* Optional. Whether `stream` is being captured into a graph. */
     gradsync_status (*is_capturing)(gs_backend *backend, gradsync_stream stream, bool *capturing);
+    /* Optional. ORDER while a capture holds the group's work. */
+    gradsync_status (*check_not_captured)(gs_backend *backend);
     /* Optional. Blocks until all queued work is done and the calls so far are known to match. */
     gradsync_status (*wait)(gs_backend *backend);
     /* Optional, for a backend whose `send` and prefetch queue their transfers for a thread. Blocks

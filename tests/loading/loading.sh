@@ -261,7 +261,7 @@ pip_install() {
         "-DCMAKE_IGNORE_PATH=/usr/include;/usr/local/include"
         -DCMAKE_FIND_USE_CMAKE_SYSTEM_PATH=OFF "$@")
     env -u NCCL_ROOT PYTHON="$scratch/bare/bin/python" CMAKE_ARGS="${options[*]}" \
-        CMAKE_BUILD_PARALLEL_LEVEL=2 user/bin/pip install "$SOURCE"
+        CMAKE_BUILD_PARALLEL_LEVEL=2 user/bin/pip install --no-cache-dir "$SOURCE"
 }
 
 test_pip_builds_the_gpu_half_or_says_why_not() {

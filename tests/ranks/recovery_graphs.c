@@ -75,16 +75,25 @@ static gradsync_status sum(tensor values) {
                                me.stream);
 }
 
+static void *announce_the_next_nccl_call(void *calls_before) {
+    while (usage_now().gpu.nccl_calls == *(uint64_t *)calls_before)
+        sleep_for(0.001);
+    announce();
+    return NULL;
+}
+
 /* Rank 2 dies while the others wait for it inside a launch, for which NCCL has to connect. */
 static void lose_rank_2_while_connecting(void) {
     if (me.rank == 2) {
         await_announcements(2);
-        sleep_for(0.3);
         lose_rank(SIGKILL, 0);
     }
     tensor large = {allocate(1 << 17), 1 << 15, GRADSYNC_F32};
-    announce();
+    uint64_t calls = usage_now().gpu.nccl_calls;
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, announce_the_next_nccl_call, &calls) == 0);
     FAILS(sum(large), GRADSYNC_ERR_PEER, "rank 2");
+    pthread_join(thread, NULL);
 }
 
 /* The abort takes 5 s, and a failing call waits for it for a quarter of the timeout. */

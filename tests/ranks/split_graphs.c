@@ -75,3 +75,26 @@ RANK_TEST(cuda_operations, cannot_be_captured_apart_from_their_step, .ranks = {2
     finish_step(net);
     CHECK_AVERAGED(net, 1);
 }
+
+RANK_TEST(cuda_launch_order, a_graph_from_before_the_split_keeps_it, .ranks = {2}) {
+    tensor replayed = new_filled(GRADSYNC_F32, 4, 1), eager = new_filled(GRADSYNC_F32, 4, 1);
+    gradsync_stream other = new_stream();
+    OK(sum_on(me.group, replayed, me.stream));
+    begin_capture(me.stream);
+    OK(sum_on(me.group, replayed, me.stream));
+    cudaGraph_t graph = end_capture(me.stream);
+    cudaGraphExec_t executable = NULL;
+    CUDA(cudaGraphInstantiate(&executable, graph, 0));
+    CUDA(cudaGraphDestroy(graph));
+    gradsync_group *part;
+    OK(gradsync_group_split(me.group, 0, 0, "part", &part));
+    for (int turn = 0; turn < 3; turn++) {
+        CUDA(cudaGraphLaunch(executable, me.stream));
+        OK(sum_on(part, eager, other));
+    }
+    OK(gradsync_wait(part));
+    CHECK_ALL(replayed, 16);
+    CHECK_ALL(eager, 8);
+    CUDA(cudaGraphExecDestroy(executable));
+    gradsync_group_destroy(part);
+}

@@ -43,6 +43,12 @@ static gradsync_status is_capturing(gs_backend *backend, gradsync_stream stream,
     QUERY(backend, gs_streams_is_capturing(streams_of(backend), stream, capturing));
 }
 
+static gradsync_status check_not_captured(gs_backend *backend) {
+    QUERY(backend,
+          gs_streams_check_not_captured(streams_of(backend),
+                                        "that work runs only in replays, so it has no result yet"));
+}
+
 static gradsync_status wait_for_work(gs_backend *backend) {
     BLOCK(backend, gs_cuda_wait(gs_group_of(backend)));
 }
@@ -194,6 +200,7 @@ const gs_backend_ops gs_cuda_backend = {.probe = gs_device_probe,
                                         .close = gs_cuda_close,
                                         .check_memory = check_memory,
                                         .is_capturing = is_capturing,
+                                        .check_not_captured = check_not_captured,
                                         .wait = wait_for_work,
                                         .copy = copy,
                                         .scratch = scratch,

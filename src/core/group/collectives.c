@@ -151,5 +151,6 @@ gradsync_status gradsync_barrier(gradsync_group *group) {
 
 gradsync_status gradsync_wait(gradsync_group *group) {
     GS_TRY(gs_group_check(group));
+    GS_TRY(gs_group_check_not_captured(group));
     return gs_group_wait(group);
 }

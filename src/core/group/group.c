@@ -81,6 +81,13 @@ gradsync_status gs_group_propagate_and_drain(const gradsync_group *group, gradsy
     return status;
 }
 
+gradsync_status gs_group_check_not_captured(const gradsync_group *group) {
+    gs_backend *backend = gs_backend_of(group);
+    if (!backend->ops->check_not_captured)
+        return GRADSYNC_OK;
+    return gs_group_propagate(group, backend->ops->check_not_captured(backend));
+}
+
 gradsync_status gs_group_wait(const gradsync_group *group) {
     gs_backend *backend = gs_backend_of(group);
     if (backend->ops->wait)

@@ -79,6 +79,8 @@ static inline gradsync_status gs_group_is_capturing(const gradsync_group *group,
     return gs_group_propagate(group, backend->ops->is_capturing(backend, stream, capturing));
 }
 
+/* For calls that report on the work so far, which within a capture has not run. */
+gradsync_status gs_group_check_not_captured(const gradsync_group *group);
 /* Blocks until this rank's queued work is done, or the group fails. */
 gradsync_status gs_group_wait(const gradsync_group *group);
 

@@ -18,6 +18,7 @@ static gs_outcome last_outcome(gradsync_reducer *reducer) {
 gradsync_status gradsync_reducer_result(gradsync_reducer *reducer, gradsync_result *result) {
     GS_TRY(gs_reducer_check_committed(reducer, "result"));
     GS_TRY(gs_check_output("gradsync_result", result));
+    GS_TRY(gs_group_check_not_captured(reducer->group));
     GS_TRY(gs_reducer_wait(reducer));
     if (gs_reducer_current_state(reducer).exchanges > reducer->state.exchanges)
         reducer->last_step = GS_LAST_EXCHANGE;

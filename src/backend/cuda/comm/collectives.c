@@ -84,9 +84,6 @@ static gradsync_status await_agreed_work(gs_cuda_group *group) {
 }
 
 gradsync_status gs_cuda_wait(gs_cuda_group *group) {
-    GS_TRY(gs_control_status(group->base.control));
-    GS_TRY(gs_streams_check_not_captured(
-        &group->streams, "that work runs only in replays, so there is nothing to wait for yet"));
     GS_TRY(await_agreed_work(group));
     if (group->unverified)
         GS_TRY(gs_control_confirm(group->base.control));

@@ -88,6 +88,8 @@ gradsync_status gs_comm_connect(gs_comm *comm) {
     GS_TRY(gs_nccl_open(&comm->nccl));
     comm->drains_before_connecting =
         comm->ranks > 1 && comm->nccl.version < GS_NCCL_CONNECTS_WITHOUT_ABORTING;
+    if (comm->ranks > 1)
+        GS_TRY(gs_launch_order_create(comm->order));
     if (comm->drains_before_connecting)
         GS_TRY(gs_launch_order_start(comm->order));
     GS_TRY(share_id(comm, &id));

@@ -2,13 +2,19 @@
 
 #include <limits.h>
 
-gradsync_status gs_launch_order_start(gs_launch_order *order) {
+gradsync_status gs_launch_order_create(gs_launch_order *order) {
     if (order->last)
         return GRADSYNC_OK;
     order->capture_id = ULLONG_MAX;
     if (!order->last_in_capture)
         GS_CUDA(cudaEventCreateWithFlags(&order->last_in_capture, cudaEventDisableTiming));
     return GS_CUDA_STATUS(cudaEventCreateWithFlags(&order->last, cudaEventDisableTiming));
+}
+
+gradsync_status gs_launch_order_start(gs_launch_order *order) {
+    GS_TRY(gs_launch_order_create(order));
+    order->is_started = true;
+    return GRADSYNC_OK;
 }
 
 void gs_launch_order_destroy(gs_launch_order *order) {
@@ -19,7 +25,7 @@ void gs_launch_order_destroy(gs_launch_order *order) {
 }
 
 gradsync_status gs_launch_order_follow(const gs_launch_order *order, const gs_streams *streams) {
-    if (!order->last)
+    if (!order->is_started && !streams->captured)
         return GRADSYNC_OK;
     if (streams->captured && streams->capture_id == order->capture_id)
         return GS_CUDA_STATUS(cudaStreamWaitEvent(streams->nccl, order->last_in_capture, 0));
@@ -28,7 +34,7 @@ gradsync_status gs_launch_order_follow(const gs_launch_order *order, const gs_st
 }
 
 gradsync_status gs_launch_order_record(gs_launch_order *order, const gs_streams *streams) {
-    if (!order->last)
+    if (!order->is_started && !streams->captured)
         return GRADSYNC_OK;
     if (!streams->captured)
         return GS_CUDA_STATUS(cudaEventRecord(order->last, streams->nccl));

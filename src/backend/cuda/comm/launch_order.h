@@ -7,20 +7,24 @@
 
 #include "backend/cuda/runtime/streams.h"
 
-/* Starts zeroed, and does nothing until it is started. */
+/* Starts zeroed. Captured launches always keep the order, since a graph may be replayed after a
+ * split. The others keep it once it is started. */
 typedef struct gs_launch_order {
     cudaEvent_t last;              /* follows the latest launch, a replayed one too */
     cudaEvent_t last_in_capture;   /* takes its place within a capture */
     unsigned long long capture_id; /* of the capture that recorded last_in_capture */
+    bool is_started;
 } gs_launch_order;
 
+/* Call it before any launch. A second call does nothing. */
+gradsync_status gs_launch_order_create(gs_launch_order *order);
 /* No launch may be queued when it first starts. */
 gradsync_status gs_launch_order_start(gs_launch_order *order);
 void gs_launch_order_destroy(gs_launch_order *order);
 /* These two enclose a launch on the NCCL stream. */
 gradsync_status gs_launch_order_follow(const gs_launch_order *order, const gs_streams *streams);
 gradsync_status gs_launch_order_record(gs_launch_order *order, const gs_streams *streams);
-/* Gives cudaErrorNotReady until all launches have ended. It disturbs no capture. */
+/* Gives cudaErrorNotReady until all ordered launches have ended. It disturbs no capture. */
 cudaError_t gs_launch_order_query(const gs_launch_order *order);
 
 #endif
