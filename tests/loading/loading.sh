@@ -253,13 +253,13 @@ test_builds_with_only_wheels_and_an_old_header() {
     grep -x 'OK: 2 ranks, CUDA memory' output
 }
 
-# usage: pip_install [CMAKE_OPTION...]
+# usage: pip_install HIDE_TOOLKIT
 # Installs into ./user, which is not on the PATH, with only ./toolkit and that environment to draw on.
 pip_install() {
     local options=(-DGRADSYNC_ARCHITECTURES= -DCMAKE_C_FLAGS_RELWITHDEBINFO=-O0
         "-DCMAKE_CUDA_COMPILER=$scratch/toolkit/bin/nvcc" "-DCUDAToolkit_ROOT=$scratch/toolkit"
         "-DCMAKE_IGNORE_PATH=/usr/include;/usr/local/include"
-        -DCMAKE_FIND_USE_CMAKE_SYSTEM_PATH=OFF "$@")
+        -DCMAKE_FIND_USE_CMAKE_SYSTEM_PATH=OFF "-DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=$1")
     env -u NCCL_ROOT PYTHON="$scratch/bare/bin/python" CMAKE_ARGS="${options[*]}" \
         CMAKE_BUILD_PARALLEL_LEVEL=2 user/bin/pip install --no-cache-dir "$SOURCE"
 }
@@ -270,14 +270,13 @@ test_pip_builds_the_gpu_half_or_says_why_not() {
     make_bare_toolkit
     "${PYTHON:-python3}" -m venv --without-pip bare
     "${PYTHON:-python3}" -m venv user
-    refuses pip_install -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON -- "no CUDA toolkit" \
-        CMAKE_ARGS=-DGRADSYNC_CUDA=OFF
-    refuses pip_install -- "no NCCL 2.27.3" "nvidia-nccl-cu$CUDA_MAJOR" \
+    refuses pip_install ON -- "no CUDA toolkit" CMAKE_ARGS=-DGRADSYNC_CUDA=OFF
+    refuses pip_install OFF -- "no NCCL 2.27.3" "nvidia-nccl-cu$CUDA_MAJOR" \
         CMAKE_ARGS=-DGRADSYNC_CUDA=OFF
     site=$(echo user/lib/python*/site-packages)
     ln -s "$nccl" packages/nvidia
     mv packages/nvidia "$site"
-    pip_install
+    pip_install OFF
     on_gpusim user/bin/gradsync run -n 2 -- user/bin/gradsync check --memory cuda >output
     grep -x 'OK: 2 ranks, CUDA memory' output
 }
