@@ -195,7 +195,8 @@ def case_ctrl_c_in_ddp() -> None:
     loss = model(torch.ones(4)).sum()
     dist.barrier()
     if RANK == 0:
-        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        # Any thread may get a signal, and the timer's own does here.
+        threading.Timer(0.5, signal.raise_signal, (signal.SIGINT,)).start()
         with raises("", KeyboardInterrupt):
             loss.backward()
     dist.barrier()

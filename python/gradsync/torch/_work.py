@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import queue
 import threading
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -44,10 +46,13 @@ class HostWork(dist.Work):
             self._future.set_result(self._outputs)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        seconds = timeout.total_seconds() if timeout else None
+        seconds = timeout.total_seconds() if timeout else math.inf
+        deadline = time.monotonic() + seconds
         try:
-            if not self._done.wait(seconds):
-                raise Error(f"a collective was not complete after {seconds} s", "TIMEOUT")
+            # A signal that another thread gets ends no wait, so the waits are short.
+            while not self._done.wait(min(0.1, deadline - time.monotonic())):
+                if time.monotonic() >= deadline:
+                    raise Error(f"a collective was not complete after {seconds} s", "TIMEOUT")
         except BaseException as error:
             self._group._connection.fail(error)
             raise
