@@ -16,7 +16,7 @@ endfunction()
 
 add_check(gpusim_faults gpusim "${GRADSYNC_GPUSIM_ENVIRONMENT}" faults.c faults_nccl.c)
 add_check(gpusim_behaviour "gpusim;threads" "${GRADSYNC_GPUSIM_ENVIRONMENT}"
-  behaviour.c behaviour_nccl.c)
+  behaviour.c behaviour_nccl.c behaviour_split.c)
 add_check(gpusim_conformance cuda "${GRADSYNC_GPU_TEST_ENVIRONMENT}"
   conformance.c conform_capture.c conform_cublas.c conform_nccl.c conform_runtime.c)
 # It holds a call that gpusim lacks, which must not stop it from starting.

@@ -255,5 +255,6 @@ int main(int argc, char **argv) {
     OK(unsetenv("CUDA_VISIBLE_DEVICES"));
     OK(unsetenv("GPUSIM_NCCL_VERSION"));
     const char *filter = argc > 1 ? argv[1] : NULL;
-    return run_cases(cases, COUNT(cases), filter) + run_nccl_behaviour(filter) != 0;
+    int failures = run_cases(cases, COUNT(cases), filter);
+    return failures + run_nccl_behaviour(filter) + run_split_behaviour(filter) != 0;
 }

@@ -6,7 +6,8 @@
 #include "harness.h"
 
 gpusim_counts counts(void);
-/* Returns the number of cases that failed. */
+/* These return the number of cases that failed. */
 int run_nccl_behaviour(const char *filter);
+int run_split_behaviour(const char *filter);
 
 #endif
