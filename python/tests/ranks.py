@@ -18,15 +18,22 @@ import gradsync
 HERE = Path(__file__).parent
 # The cases run on CUDA tensors, and beside NCCL instead of Gloo, if this is "cuda".
 DEVICE_TYPE = os.environ.get("GRADSYNC_TEST_DEVICE", "cpu")
+# What runs a rank's program: this interpreter, or scripts/torch-on-gpusim.
+RUNNER = os.environ.get("GRADSYNC_TEST_RUNNER", sys.executable)
 
 
 def run_ranks(ranks: int, *arguments: Any, options: tuple[str, ...] = ()) -> tuple[int, str]:
     """Runs Python with these arguments on each rank, and returns the status and all output."""
     launcher = [sys.executable, "-m", "gradsync", "run", "-n", str(ranks), *options, "--"]
     with tempfile.TemporaryDirectory() as directory:
-        settings = {"OMP_NUM_THREADS": "1", "GRADSYNC_TEST_DIRECTORY": directory}
+        settings = {
+            "PYTHON": sys.executable,
+            "PYTHONUNBUFFERED": "1",
+            "OMP_NUM_THREADS": "1",
+            "GRADSYNC_TEST_DIRECTORY": directory,
+        }
         done = subprocess.run(
-            [*launcher, sys.executable, "-u", *map(str, arguments)],
+            [*launcher, RUNNER, *map(str, arguments)],
             env={"GRADSYNC_TIMEOUT": "120", **os.environ, **settings},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
