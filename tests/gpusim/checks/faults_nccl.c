@@ -167,6 +167,7 @@ static void buffer_freed_while_registered(void) {
 static void free_after_abort(rank_context *self) {
     void *handle;
     int *values = registered(self, &handle);
+    rank_barrier();
     for (int turn = 0; turn < 2; turn++) {
         if (self->rank == turn)
             OK(ncclCommAbort(self->comm));
