@@ -47,7 +47,7 @@ def refuse_capture(device: torch.device) -> None:
             )
 
 
-def await_current_stream(device: torch.device, group: Group | None = None) -> None:
+def await_current_stream(device: torch.device, group: Group) -> None:
     """Comes before a call that launches NCCL and takes no stream.
 
     Another communicator's work may be on the current stream, and unordered launches can deadlock.
@@ -55,8 +55,7 @@ def await_current_stream(device: torch.device, group: Group | None = None) -> No
     """
     stream, start = current_stream(device), time.monotonic()
     while stream is not None and not stream.query():
-        if group is not None:
-            group._connection.check()
+        group._connection.check()
         time.sleep(min(1e-3, (time.monotonic() - start) / 10))
 
 
@@ -82,7 +81,6 @@ def join(
         return Group._on_current_device(place, "host", timeout_s, **settings)
     if device.type != "cuda":
         raise Error(f"gradsync serves CPU and CUDA tensors, not those on {device}", "UNSUPPORTED")
-    await_current_stream(device)
     with torch.cuda.device(device):
         group = _CudaGroup._on_current_device(place, "cuda", timeout_s, **settings)
     group._device = device
