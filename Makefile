@@ -30,7 +30,7 @@ test-launchers: ## Run jobs under torchrun, MPI and Slurm, and across namespaces
 test-libtorch: ## Compare the LibTorch adapter with DDP (needs PyTorch)
 	@scripts/test-libtorch
 
-test-python: ## Install the Python package and test it (fetches PyTorch and distilgpt2)
+test-python: ## Test the Python package, on the CPU and on gpusim (fetches PyTorch and distilgpt2)
 	@scripts/test-python
 
 test-nccl: ## Run the suite as the oldest NCCL, and load NVIDIA's own (downloads 900 MB)

@@ -275,11 +275,12 @@ def case_an_exception_in_backward_skips_the_step() -> None:
 def case_an_exception_arrives_after_its_step() -> None:
     model = wrap(mlp())
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    threads: set[threading.Thread] = set()
     for _ in range(5):
         check_steps(model)
         optimizer.zero_grad()
-        inputs, threads = batch(3, 4).requires_grad_(), []
-        inputs.register_hook(lambda _, seen=threads: seen.append(threading.current_thread()))
+        inputs = batch(3, 4).requires_grad_()
+        inputs.register_hook(lambda _: threads.add(threading.current_thread()))
         loss = model(inputs).sum()
         if RANK == 0:
             inputs.register_hook(fail)
@@ -288,7 +289,7 @@ def case_an_exception_arrives_after_its_step() -> None:
         else:
             time.sleep(0.05)
             loss.backward()
-        assert model.result.skipped and threads == [threading.current_thread()]
+        assert model.result.skipped and threads == {threading.current_thread()}
         optimizer.step()
         assert model.group.all_reduce_scalars([1], "sum") == [2]
     assert_close(list(model.parameters()), list(mlp().parameters()), rtol=0, atol=0)

@@ -24,7 +24,7 @@ def init_process_group(backend: str, **keywords: Any) -> None:
     """A file serves as the store, since a TCP store would listen on every interface."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     store = dist.FileStore(os.path.join(os.environ["GRADSYNC_TEST_DIRECTORY"], "store"), -1)
-    prefixed = dist.PrefixStore(str(next(_process_groups)), store)
+    prefixed = dist.PrefixStore(f"{backend}{next(_process_groups)}", store)
     dist.init_process_group(backend, store=prefixed, rank=RANK, world_size=SIZE, **keywords)
 
 

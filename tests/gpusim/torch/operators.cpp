@@ -242,8 +242,7 @@ class Kernel : public c10::OperatorKernel {
 };
 
 struct Silence : c10::WarningHandler {
-    void process(const c10::Warning &) override {
-    }
+    void process(const c10::Warning &) override {}
 };
 
 } // namespace
