@@ -295,6 +295,19 @@ def case_an_exception_arrives_after_its_step() -> None:
     assert_close(list(model.parameters()), list(mlp().parameters()), rtol=0, atol=0)
 
 
+def case_a_model_on_the_cpu_keeps_its_gpu_part_on_the_thread() -> None:
+    skip_if(DEVICE.type != "cuda", "it needs two kinds of device")
+    threads = []
+
+    def forward(m: Any, x: torch.Tensor) -> torch.Tensor:
+        hidden = m.first(x).to(DEVICE).tanh()
+        hidden.register_hook(lambda _: threads.append(threading.current_thread()))
+        return m.last(hidden.tanh().cpu())
+
+    wrap(Custom(forward).cpu())(batch(3, 4).cpu()).sum().backward()
+    assert threads == [threading.current_thread()]
+
+
 def case_backward_on_another_thread_than_forward() -> None:
     def backward(loss: torch.Tensor) -> None:
         if DEVICE.type == "cuda":
@@ -528,6 +541,11 @@ def case_buffers_of_every_kind_come_from_rank_0() -> None:
     assert_close(dict(module.named_buffers()), buffers_of(0), rtol=0, atol=0)
 
 
+def start_afresh() -> None:
+    torch.autograd.set_multithreading_enabled(True)
+    gc.collect()
+
+
 if __name__ == "__main__":
     with having_cores(64):
-        main(globals(), gc.collect)
+        main(globals(), start_afresh)

@@ -71,7 +71,7 @@ class Steps:
 
         The setting stays, since any number of backward passes may follow a forward pass.
         """
-        if self._device.type == "cuda":
+        if torch.cuda.is_initialized():  # a model on the CPU may have frozen parts on a GPU
             torch.autograd.set_multithreading_enabled(False)
 
     def begin(self, *_: object) -> None:

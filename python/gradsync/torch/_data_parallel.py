@@ -185,7 +185,6 @@ class DataParallel(torch.nn.Module):
         exchanges = torch.is_grad_enabled() and self._synchronises
         if exchanges:
             _tensors.refuse_capture(self._device)
-        self._steps.keep_backward_on_this_thread()
         self._steps.skip_unfinished()
         if exchanges:
             self._follow_parameters()
@@ -194,6 +193,7 @@ class DataParallel(torch.nn.Module):
 
     @torch._disable_dynamo
     def _after_forward(self, output: Any) -> None:
+        self._steps.keep_backward_on_this_thread()
         exchanges = torch.is_grad_enabled() and self._synchronises
         self._buffers_are_due = exchanges
         if torch.is_grad_enabled():
