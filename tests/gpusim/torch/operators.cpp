@@ -125,8 +125,6 @@ struct Twin {
             bool writes = writes_argument(op.schema(), arguments, i);
             stack.push_back(
                 map_tensors(arguments[i], [&](const Tensor &t) { return open(run, t, writes); }));
-            if (stack.back().isGenerator()) // a graph runs a twin many times
-                stack.back() = stack.back().toGenerator().clone();
         }
         op.callBoxed(stack);
         for (size_t i = 0; i < results.size(); i++)
