@@ -1,6 +1,7 @@
 """Installs the package in each way into a new environment, and uses it outside the checkout."""
 
 import os
+import re
 import subprocess
 import sys
 import venv
@@ -41,3 +42,17 @@ def test_install(way: str, tmp_path: Path) -> None:
     run(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", source)
     assert gradsync.__version__ in run(command, "--version")
     run(command, "run", "-n", 2, "--", python, "-c", PROGRAM)
+
+
+@pytest.mark.parametrize(
+    "version, is_refused", [("2.7.1+cu126", True), ("2.8.0a0+5228986", False), ("2.10.0", False)]
+)
+def test_an_old_pytorch_is_refused(version: str, is_refused: bool, tmp_path: Path) -> None:
+    """The stand-in has only a version, so an accepted one fails at the next import."""
+    (tmp_path / "torch.py").write_text(f"__version__ = {version!r}")
+    command = [sys.executable, "-c", "import gradsync.torch"]
+    errors = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    wanted = f"needs PyTorch 2.8 or later, but .* is {version[:5]}"
+    assert re.search(wanted if is_refused else "No module named 'torch.distributed'", errors), (
+        errors
+    )
