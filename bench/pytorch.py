@@ -1,7 +1,7 @@
 """Times whole training steps through PyTorch's DDP, and through gradsync.
 
     gradsync run -n 2 -- python bench/pytorch.py distilgpt2
-    gradsync run -- python bench/pytorch.py --device cuda resnet50 gpt2 --modes eager compiled
+    gradsync run -- python bench/pytorch.py --device cuda resnet50 gpt2 --mode compiled
 
 The methods take turns. Each figure is the median, over the rounds, of the slowest rank's time.
 
@@ -175,7 +175,7 @@ def read_arguments() -> argparse.Namespace:
     )
     parser.add_argument("models", nargs="+", choices=list(WORKLOADS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"], default=["eager"])
+    parser.add_argument("--mode", choices=["eager", "compiled"], default="eager")
     parser.add_argument("--compiler", default="inductor", help="torch.compile's backend")
     parser.add_argument("--rounds", type=int, help="default: 40, or 9 on GPUs")
     parser.add_argument("--no-idle", action="store_true", help="do not use torch.profiler")
@@ -192,20 +192,19 @@ def main() -> None:
     ranks = f"{group.num_workers} rank{'s' if group.num_workers > 1 else ''}"
     if on_gpu and group.num_workers > torch.cuda.device_count():
         ranks += " that share a GPU"
-    for mode in arguments.modes:
-        for name in arguments.models:
-            module, inputs = WORKLOADS[name]()
-            inputs = {key: tensor.to(arguments.device) for key, tensor in inputs.items()}
-            compiler = arguments.compiler if mode == "compiled" else None
-            models = wrap(module.to(arguments.device), peer, backend, compiler)
-            figures = measure(
-                {method: Trainer(model, inputs, group) for method, model in models.items()},
-                arguments.rounds or (9 if on_gpu else 40),
-                idle=on_gpu and not arguments.no_idle,
-            )
-            del models
-            if group.rank == 0:
-                report(f"{name}, {mode}, {ranks}", figures, peer)
+    compiler = arguments.compiler if arguments.mode == "compiled" else None
+    for name in arguments.models:
+        module, inputs = WORKLOADS[name]()
+        inputs = {key: tensor.to(arguments.device) for key, tensor in inputs.items()}
+        models = wrap(module.to(arguments.device), peer, backend, compiler)
+        figures = measure(
+            {method: Trainer(model, inputs, group) for method, model in models.items()},
+            arguments.rounds or (9 if on_gpu else 40),
+            idle=on_gpu and not arguments.no_idle,
+        )
+        del models
+        if group.rank == 0:
+            report(f"{name}, {arguments.mode}, {ranks}", figures, peer)
     dist.destroy_process_group()
 
 

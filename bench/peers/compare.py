@@ -124,7 +124,7 @@ class Comparison:
             return [launcher, "-n", str(ranks), program]
         if name == "torch":
             if self.simulated:
-                self.note("PyTorch is left out: it cannot run on gpusim.")
+                self.note("PyTorch is left out: gpusim has no timings.")
                 return None
             probe = "import importlib.util as u, sys; sys.exit(not u.find_spec('torch'))"
             if subprocess.run([self.options.python, "-c", probe], check=False).returncode:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: pytorch.sh data_parallel|backend|training RANKS
+# usage: pytorch.sh data_parallel|backend|eager|compiled RANKS
 # Runs cases of the Python package on CUDA tensors, or times whole steps, beside DDP on NCCL.
 . "$(dirname "$0")/../../scripts/common.sh"
 what=$1 ranks=$2 gpus=$(gpu_count)
@@ -29,19 +29,21 @@ run_cases() {
     GRADSYNC_TIMEOUT=$timeout_s run 2 "python/tests/${what}_cases.py" "$@"
 }
 
-time_training() {
-    local bench=(bench/pytorch.py --device cuda)
+time_steps() {
+    local bench=(bench/pytorch.py --device cuda --mode "$what")
     "$PYTHON" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("transformers"))' ||
         skip "$PYTHON has no transformers"
     if ((gpus == 0)); then
         # Neither Inductor's kernels nor the profiler can run on gpusim.
-        run "$ranks" "${bench[@]}" tiny_resnet tiny_gpt2 --modes eager compiled --rounds 1 \
-            --compiler aot_eager --no-idle | sed 's/^measured \([^:]*\):.*/skipped \1: gpusim has no timings/'
+        run "$ranks" "${bench[@]}" tiny_resnet tiny_gpt2 --rounds 1 --compiler aot_eager --no-idle |
+            sed 's/^measured \([^:]*\):.*/skipped \1: gpusim has no timings/'
         return
     fi
-    run $((ranks > 1 ? gpus : 1)) "${bench[@]}" resnet50 gpt2 --modes eager compiled
+    run $((ranks > 1 ? gpus : 1)) "${bench[@]}" resnet50 gpt2
     # Ranks that share a GPU take turns on it, so this shows only the host's time.
-    ((gpus > 1 || ranks == 1)) || run 2 "${bench[@]}" resnet50 gpt2 --rounds 3
+    if ((gpus < ranks)) && [[ $what == eager ]]; then
+        run 2 "${bench[@]}" resnet50 gpt2 --rounds 3
+    fi
 }
 
 scratch=$(mktemp -d)
@@ -65,5 +67,5 @@ data_parallel)
         ctrl_c_in_backward
     ;;
 backend) run_cases ddp all_reduce all_to_all new_group fsdp2_and_its_checkpoint ctrl_c_in_ddp ;;
-training) time_training ;;
+eager | compiled) time_steps ;;
 esac

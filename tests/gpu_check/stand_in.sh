@@ -81,7 +81,7 @@ torch-on-gpusim:--prepare) echo python ;;
     ;;
 *:bench/pytorch.py*)
     trace "process $RANK"
-    echo "measured $4, $WORLD_SIZE ranks: DDP on NCCL / DataParallel 1.01"
+    echo "measured $6, $5, $WORLD_SIZE ranks: DDP on NCCL / DataParallel 1.01"
     ;;
 python:*)
     trace "process 0"

@@ -57,9 +57,9 @@ holds report 'Stand-in card.*1.2.3' 'release 4.5' 'gradsync 6.7.8' 'NCCL 9.10.11
     'accuracy | met | 96.0%' 'steps | passed' 'late_rank | skipped | no counters' \
     'racecheck | passed' 'flatten | met | 0.93' 'gradsync | MISSED | 1.50' 'a table of times'
 holds calls '^build .*ARCHITECTURES=90 ' '^digits .*\[rank1\]' 'subset of 2' \
-    '^compute-sanitizer --tool synccheck --kernel-name kns=gradsync' 'pytorch.py .* eager compiled'
-holds report 'PyTorch wrapper | passed' 'PyTorch backend | passed' 'resnet50, 1 ranks | measured' \
-    'resnet50, 2 ranks | measured' 'recovery | passed' 'free in /dev/shm' 'Loopback: '
+    '^compute-sanitizer --tool synccheck --kernel-name kns=gradsync'
+holds report 'PyTorch wrapper | passed' 'PyTorch backend | passed' \
+    'compiled, 1 ranks | measured' 'eager, 2 ranks | measured' 'recovery | passed' 'free in /dev/shm' 'Loopback: '
 grep '^== ' output | paste -sd ' ' >order
 holds order '^== build == gradsync check == digits == PyTorch wrapper .* == sanitizer: synccheck$'
 
@@ -71,7 +71,7 @@ holds output "names 'digit', but the parts are: digits"
 
 check 1 posing 1
 holds report 'gradsync check | FAILED' 'check on one rank | passed' 'NCCL WARN Duplicate GPU' \
-    'accuracy | met | 96.0%.*ranks: 1' 'wrapper | skipped' 'training | passed'
+    'accuracy | met | 96.0%.*ranks: 1' 'wrapper | skipped' 'eager steps | passed'
 holds calls 'subset of 1' 'compare.py .* --tables 1'
 ! grep -q '^digits .*rank[01]\]' calls || fail "digits still ran on two ranks"
 
@@ -96,7 +96,7 @@ command -v compute-sanitizer || holds report 'memcheck | skipped | compute-sanit
 
 check 0 "" 0
 holds report REHEARSAL 'fits its time | passed | jobs: 1 of 22, processes: 2' 'all parts fit | passed' \
-    'memcheck | skipped' 'PyTorch wrapper | passed' 'tiny_resnet, 2 ranks | skipped | gpusim has no'
+    'memcheck | skipped' 'PyTorch wrapper | passed' 'tiny_resnet, eager, 2 ranks | skipped | gpusim has no'
 check 0 "many-jobs new-kernel" 1
 holds report 'FAILED | jobs: 201 ' 'all parts fit | FAILED' 'Not launched: gradsync_b'
 sed -i '/^graphs/d' tests/gpu_check/subset.txt
