@@ -1,6 +1,7 @@
 #include "backend/graph_registration.h"
 
 #include "backend/cuda_module.h"
+#include "base/text.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -17,8 +18,10 @@ static bool is_turned_off(void) {
  * capture, which a copy that is loaded already may have made [misc/param.cc: ncclLoadParam]. */
 __attribute__((constructor)) static void turn_off_by_default(void) {
     void *nccl;
+    char value[16];
     may_be_too_late = !is_turned_off() && gs_library_find_loaded(&gs_nccl_library, &nccl);
-    (void)setenv(variable, "0", false);
+    if (!gs_read_variable(variable, value, sizeof value))
+        (void)setenv(variable, "0", true);
 }
 
 bool gs_captures_may_register(void) {

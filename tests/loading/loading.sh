@@ -134,6 +134,7 @@ test_a_program_may_have_a_static_runtime() {
 test_captures_register_nothing_unless_asked_or_too_late() {
     unset NCCL_GRAPH_REGISTER
     prints "0 frees" "$programs/captures_register"
+    prints "0 frees" env NCCL_GRAPH_REGISTER= "$programs/captures_register"
     prints "1 keeps" env NCCL_GRAPH_REGISTER=1 "$programs/captures_register"
     prints "0 keeps" env LD_PRELOAD="$gpusim/libnccl.so.2" "$programs/captures_register"
     prints "0 frees" env LD_PRELOAD="$gpusim/libnccl.so.2" NCCL_GRAPH_REGISTER=0 \
