@@ -68,6 +68,7 @@ holds report 'digits | passed' 'steps | skipped | GPU_CHECK_PARTS' 'memcheck | s
 ! grep -q ^test_ranks calls || fail "a part ran that was not chosen"
 ! GPUS=1 FAULTS='' GPU_CHECK_PARTS=digit scripts/gpu-check &>output || fail "an unknown part passed"
 holds output "names 'digit', but the parts are: digits"
+! GPUS=1 FAULTS='' GPU_CHECK_PARTS=, scripts/gpu-check &>output || fail "no part at all passed"
 
 check 1 posing 1
 holds report 'gradsync check | FAILED' 'check on one rank | passed' 'NCCL WARN Duplicate GPU' \
