@@ -14,7 +14,7 @@ from typing import Any
 _LEFT_ALONE = {
     *("empty", "empty_strided", "resize_", "set_", "is_set_to", "record_stream"),
     *("_local_scalar_dense", "_efficientzerotensor", "is_pinned", "_pin_memory"),
-    *("_fused_sdp_choice", "_to_sparse", "native_dropout"),
+    *("_fused_sdp_choice", "_to_sparse", "native_dropout", "_fused_rms_norm_backward"),
 }
 # The host code of these reads what their kernels have computed.
 _WAITING = {
@@ -57,6 +57,9 @@ def _take_operators(directory: Path) -> None:
             operators.gpusim_take_operator(full.encode(), waits)
     library = torch.library.Library("aten", "IMPL")
     library.impl("native_dropout", _dropout, "CUDA")
+    # The CPU has no such operator.
+    backward = torch.ops.aten._fused_rms_norm_backward.default
+    library.impl(backward, torch._decomp.decomposition_table[backward], "CUDA")
     _registrations.append(library)
 
 
@@ -80,10 +83,13 @@ def _load(directory: Path) -> None:
 
 def main() -> None:
     """The arguments are the directory of the libraries, and then a file or -c or -m."""
-    _load(Path(sys.argv[1]))
+    directory = Path(sys.argv[1])
     del sys.argv[:2]
+    if sys.argv[0].startswith("-") and sys.argv[0] not in ("-c", "-m"):
+        sys.exit(f"torch-on-gpusim: {sys.argv[0]} is not a program; give a file, -c or -m")
+    _load(directory)
     if sys.argv[0] == "-c":
-        exec(sys.argv.pop(1), {"__name__": "__main__"})
+        exec(sys.argv.pop(1), vars(sys.modules["__main__"]))
     elif sys.argv[0] == "-m":
         del sys.argv[0]
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -148,12 +148,16 @@ struct Twin {
     }
 };
 
+// A NULL name suspends the dry run around it.
 struct DryRun {
+    static inline thread_local const char *current = nullptr;
+    const char *outer = current;
+
     explicit DryRun(const char *name) {
-        gpusim_run_dry(name);
+        gpusim_run_dry(current = name);
     }
     ~DryRun() {
-        gpusim_run_dry(nullptr);
+        gpusim_run_dry(current = outer);
     }
 };
 
@@ -174,8 +178,10 @@ at::Generator generator_on_host(const IValue &given, at::Device gpu) {
     return at::detail::createCPUGenerator(c10::hash_combine(own.current_seed(), own.get_offset()));
 }
 
-// The result's size depends on the data, so on a GPU the host waits too.
+// The result's size depends on the data, so on a GPU the host waits too. Another operator may
+// need that size in its dry run, as indexing by a mask does.
 void run_and_wait(const c10::OperatorHandle &op, Stack &stack) {
+    DryRun suspended(nullptr);
     Stack values = torch::jit::pop(stack, op.schema().arguments().size());
     at::Device gpu = gpu_among(values).value();
     for (IValue &value : values)
@@ -192,10 +198,10 @@ class Kernel : public c10::OperatorKernel {
           waits_(waits) {}
 
     void operator()(const c10::OperatorHandle &op, c10::DispatchKeySet keys, Stack *stack) {
-        if (gpusim_runs_dry())
-            return real_.callBoxed(op, keys, stack);
         if (waits_)
             return run_and_wait(op, *stack);
+        if (gpusim_runs_dry())
+            return real_.callBoxed(op, keys, stack);
         Stack arguments = torch::jit::last(*stack, op.schema().arguments().size()).vec();
         // Between devices, the real cudaMemcpyAsync must run.
         if (name_ == "aten::copy_" &&

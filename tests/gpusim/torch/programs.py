@@ -58,6 +58,16 @@ def training_equals_the_cpus() -> None:
     assert_close(on_gpu.cpu().state_dict(), on_host.state_dict())
 
 
+def masks_and_rms_norm_equal_the_cpus() -> None:
+    def results(device: str) -> list[torch.Tensor]:
+        values = torch.arange(6.0, device=device, requires_grad=True)
+        chosen = nn.functional.rms_norm(values, [6], values + 1)[values > 2]
+        chosen.square().sum().backward()
+        return [chosen.cpu(), values.grad.cpu()]
+
+    assert_close(results("cuda"), results("cpu"))
+
+
 def random_numbers_follow_the_seed() -> None:
     def draw(seed: int) -> list[list[float]]:
         torch.manual_seed(seed)
@@ -100,6 +110,7 @@ if __name__ == "__main__":
         missing_record_stream(planted=False)
         interleaved_columns_do_not_race()
         training_equals_the_cpus()
+        masks_and_rms_norm_equal_the_cpus()
         random_numbers_follow_the_seed()
         a_graph_computes_only_when_replayed()
         work_is_counted()

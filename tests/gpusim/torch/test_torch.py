@@ -36,5 +36,12 @@ def test_a_planted_race_is_caught(program: str, operator: str) -> None:
 
 
 def test_a_call_that_gpusim_lacks_is_named() -> None:
-    done = run("-c", "import torch; torch.cuda.cudart().cudaHostUnregister(1)")
+    # The program's classes can be pickled, as under Python itself.
+    code = "import pickle, torch\nclass Own: pass\npickle.dumps(Own())\n"
+    done = run("-c", code + "torch.cuda.cudart().cudaHostUnregister(1)")
     assert done.returncode != 0 and "cudaHostUnregister is not simulated" in done.stderr
+
+
+def test_an_option_of_pythons_is_refused() -> None:
+    done = run("-u", "programs.py")
+    assert done.returncode != 0 and "-u is not a program" in done.stderr, done.stderr
