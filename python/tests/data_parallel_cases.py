@@ -367,6 +367,18 @@ def case_a_graph_capture_is_refused() -> None:
     torch.cuda.current_stream().wait_stream(stream)
 
 
+def case_a_graphed_module_accumulates() -> None:
+    """Each replay of backward writes the gradients to the same memory."""
+    skip_if(DEVICE.type != "cuda", "the CPU has no graphs")
+    model = wrap(torch.cuda.make_graphed_callables(mlp(), (batch(3, 4),)))
+    for _ in range(2):
+        model.zero_grad()
+        with model.no_sync():
+            (0.25 * squares(model, RANK)).backward()
+        (0.75 * squares(model, RANK)).backward()
+        assert_close(gradients(model), mean_gradients(mlp(), squares))
+
+
 def case_other_uses_of_autograd() -> None:
     def penalty(model: Any, rank: int) -> torch.Tensor:
         inputs = batch(3, 4, rank=rank).requires_grad_()
@@ -466,6 +478,21 @@ def case_ctrl_c_in_backward() -> None:
                 loss.backward()
         other.barrier()
     with raises("rank 0"):
+        squares(model, RANK).backward()
+
+
+def case_ctrl_c_after_an_exception_in_backward() -> None:
+    model = wrap(mlp())
+    with gradsync.Group() as other:
+        if RANK == 0:
+            inputs = batch(3, 4).requires_grad_()
+            inputs.register_hook(fail)
+            loss = model(inputs).sum()
+            threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            with raises("a bad batch", ValueError):
+                loss.backward()
+        other.barrier()
+    with raises("", KeyboardInterrupt if RANK == 0 else gradsync.Error):
         squares(model, RANK).backward()
 
 

@@ -14,7 +14,7 @@ import torch
 from gradsync._group import Group
 from gradsync._native import Error, library
 from gradsync._reducer import Result
-from gradsync.torch._gradients import Gradients, Slot
+from gradsync.torch._gradients import Gradients, Slot, unshare_gradient
 from gradsync.torch._tensors import current_stream, on_stream, refuse_capture
 
 
@@ -43,10 +43,15 @@ class _End:
         self._steps.end(self._pass)
 
     def __del__(self) -> None:
-        if not self._called:
-            # The program is getting another exception, and the next call repeats this one.
-            with contextlib.suppress(Error):
-                self._steps.skip_unfinished(self._pass)
+        if self._called:
+            return
+        # The program is getting another exception, so the next call raises these.
+        try:
+            self._steps.skip_unfinished(self._pass)
+        except Error:
+            pass  # the group keeps its failure
+        except BaseException as error:
+            self._steps.interruption = error
 
 
 class Steps:
@@ -58,6 +63,8 @@ class Steps:
         self._ending = threading.RLock()  # autograd may drop an _End on a thread of its own
         self.armed = False  # a forward pass awaits its backward pass
         self.has_seen_backward = False
+        self.interruption: BaseException | None = None  # raised where a finaliser would lose it
+        self._unsynchronised: set[Slot] = set()  # accumulated into since the last forward pass
         self.weight: float | None = None
         self.skips = False
         self.result = Result()
@@ -85,6 +92,7 @@ class Steps:
 
     def on_accumulated(self, slot: Slot) -> None:
         if self._pass is None and not self.armed:
+            self._unsynchronised.add(slot)
             return
         self.begin()
         current = self._pass
@@ -116,9 +124,18 @@ class Steps:
         else:
             self._pass = None  # torch.autograd.grad() accumulates nothing
 
+    def before_forward(self) -> None:
+        self.skip_unfinished()
+        # A graphed module writes each pass's gradients to memory that autograd may have adopted.
+        while self._unsynchronised:
+            unshare_gradient(self._unsynchronised.pop().parameter)
+
     def skip_unfinished(self, which: _Pass | None = None) -> None:
         """Completes the step of a pass that raised, so that all ranks skip it and stay in step."""
         with self._ending:
+            interruption, self.interruption = self.interruption, None
+            if interruption:
+                raise interruption
             current = self._pass
             if current is None or which not in (None, current):
                 return
@@ -152,8 +169,9 @@ class Steps:
         refuse_capture(self._device)
         if self._device.type == "cuda" and torch.autograd.is_multithreading_enabled():
             raise Error(
-                "backward must stay on the thread that calls it; call "
-                "torch.autograd.set_multithreading_enabled(False) on that thread first",
+                "autograd's own threads may not run backward; call "
+                "torch.autograd.set_multithreading_enabled(False) just before backward, on the "
+                "same thread",
                 "UNSUPPORTED",
             )
 

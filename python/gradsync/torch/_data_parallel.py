@@ -185,7 +185,7 @@ class DataParallel(torch.nn.Module):
         exchanges = torch.is_grad_enabled() and self._synchronises
         if exchanges:
             _tensors.refuse_capture(self._device)
-        self._steps.skip_unfinished()
+        self._steps.before_forward()
         if exchanges:
             self._follow_parameters()
         if self._broadcasts_buffers and self._buffers_are_due:

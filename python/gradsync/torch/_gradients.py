@@ -23,6 +23,21 @@ def _storage_users(tensor: torch.Tensor) -> int:
 _ONE_USER = _storage_users(torch.empty(1, device="cpu"))
 
 
+def _is_shared(grad: torch.Tensor) -> bool:
+    """Autograd may adopt memory that another gradient, the rest of backward or a graph still uses.
+
+    A view is the caller's own arrangement.
+    """
+    return not grad._is_view() and _storage_users(grad) != _ONE_USER
+
+
+def unshare_gradient(parameter: torch.Tensor) -> None:
+    grad = parameter.grad
+    if grad is not None and grad.layout == torch.strided and _is_shared(grad):
+        with torch.inference_mode(False):  # the next backward pass must be able to add to it
+            parameter.grad = grad.clone()
+
+
 def form_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.device
 
@@ -100,13 +115,9 @@ class Gradients:
             with on_stream(stream):
                 grad = slot.pending if grad is None else slot.pending.add_(grad.detach())
             slot.pending = None
-        # Autograd may adopt memory that another gradient, or the rest of backward, still reads.
-        # Reducing that in place would spoil both. A view is the caller's own arrangement.
+        # Reducing shared memory in place would spoil it for its other user.
         elif grad is not None and (
-            not _lies_as(grad, slot.strides)
-            or grad.is_conj()
-            or grad.is_neg()
-            or not (grad._is_view() or _storage_users(grad) == _ONE_USER)
+            not _lies_as(grad, slot.strides) or grad.is_conj() or grad.is_neg() or _is_shared(grad)
         ):
             with on_stream(stream):
                 grad = torch.empty_like(parameter).copy_(grad.detach())
