@@ -130,11 +130,9 @@ static void compare_twins(gradsync_reducer_config config, tensor pool) {
 }
 
 /* On GPUs the route does not depend on the memory, so a sample of the options is enough. */
-RANK_TEST(allocated, every_option_gives_the_same_bits, .ranks = {2, 3}) {
+static void compare_every_option(void) {
     option_list options = accepted_options();
     tensor pool = allocated(GRADSYNC_U8, 100000);
-    if (!on_host() && me.size > 2)
-        return; /* NCCL's order of adding is its own */
     for (size_t i = 0; i < options.count; i += !on_host() ? 37 : me.size > 2 ? 5 : 1) {
         describe_case("%s", options.at[i].name);
         compare_twins(options.at[i].config, pool);
@@ -147,6 +145,12 @@ RANK_TEST(allocated, every_option_gives_the_same_bits, .ranks = {2, 3}) {
         describe_case("other configuration %zu", i);
         compare_twins(others[i], pool);
     }
+}
+
+/* With more than two ranks, NCCL's order of adding is its own. */
+Test(allocated, every_option_gives_the_same_bits) {
+    pass_job((job){.run = compare_every_option,
+                   .ranks = {2, memory_under_test() == host_memory ? 3 : 0}});
 }
 
 RANK_TEST(allocated, plain_collectives_give_the_same_bits, .ranks = {1, 2, 3}) {

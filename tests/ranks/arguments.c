@@ -11,7 +11,7 @@ RANK_TEST(arguments, to_make_a_group, .ranks = {1}, .joins_itself = true) {
     BAD_ARGUMENT(gradsync_group_local(&config, NULL), "group", "NULL");
     BAD_ARGUMENT(gradsync_group_from_env(&config, NULL), "group", "NULL");
     BAD_ARGUMENT(gradsync_group_for_threads(1, &config, NULL), "group", "NULL");
-    BAD_ARGUMENT(gradsync_group_for_threads(0, &config, &me.group), "0");
+    BAD_ARGUMENT(gradsync_group_for_threads(0, &config, &me.group), "num_workers is 0");
     BAD_ARGUMENT(gradsync_group_for_threads(GRADSYNC_MAX_RANKS + 1, &config, &me.group), "32768");
     BAD_ARGUMENT(gradsync_id_create(NULL), "id", "NULL");
     BAD_ARGUMENT(gradsync_group_from_id(NULL, 0, 1, &config, &me.group), "id", "NULL");
@@ -202,7 +202,7 @@ static void make_bad_additions(model net) {
     BAD_ARGUMENT(gradsync_reducer_add(reducer, "ints", spare, 4, GRADSYNC_I32), "ints", "I32");
     BAD_ARGUMENT(gradsync_reducer_add(reducer, "what", spare, 4, no_dtype), "type");
     BAD_ARGUMENT(gradsync_reducer_add(reducer, "vast", NULL, SIZE_MAX / 2, f32), "vast");
-    BAD_ARGUMENT(gradsync_reducer_set_rows(reducer, 2, 1), "2");
+    BAD_ARGUMENT(gradsync_reducer_set_rows(reducer, 2, 1), "id 2");
     BAD_ARGUMENT(gradsync_reducer_set_rows(reducer, 0, 0), "layer0", "rows");
     BAD_ARGUMENT(gradsync_reducer_set_rows(reducer, 0, 3), "layer0", "rows");
 }
@@ -244,14 +244,14 @@ static void make_bad_step_calls(model net) {
     BAD_ARGUMENT(gradsync_reducer_set_loss_scale(reducer, 0), "scale");
     BAD_ARGUMENT(gradsync_reducer_set_loss_scale(reducer, -2), "scale");
     BAD_ARGUMENT(gradsync_reducer_set_loss_scale(reducer, INFINITY), "scale");
-    BAD_ARGUMENT(gradsync_reducer_bind(reducer, 7, spare), "7");
+    BAD_ARGUMENT(gradsync_reducer_bind(reducer, 7, spare), "id 7");
     BAD_ARGUMENT(gradsync_reducer_bind(reducer, 0, spare + 1), "layer0", "align");
-    BAD_ARGUMENT(gradsync_reducer_ready(reducer, 7, 1, me.stream), "7");
+    BAD_ARGUMENT(gradsync_reducer_ready(reducer, 7, 1, me.stream), "id 7");
     BAD_ARGUMENT(gradsync_reducer_ready(reducer, 1, 2, me.stream), "tensor");
     BAD_ARGUMENT(gradsync_reducer_ready(reducer, 1, SIZE_MAX, me.stream), "tensor");
-    BAD_ARGUMENT(gradsync_reducer_absent(reducer, 7, me.stream), "7");
+    BAD_ARGUMENT(gradsync_reducer_absent(reducer, 7, me.stream), "id 7");
     BAD_ARGUMENT(gradsync_reducer_broadcast(reducer, me.size, me.stream), "root");
-    BAD_ARGUMENT(gradsync_reducer_shard(reducer, 7, &size, &size), "7");
+    BAD_ARGUMENT(gradsync_reducer_shard(reducer, 7, &size, &size), "id 7");
     BAD_ARGUMENT(gradsync_reducer_shard(reducer, 0, NULL, NULL), "NULL");
     BAD_ARGUMENT(gradsync_reducer_compare(reducer, NULL, me.stream), "NULL");
     BAD_ARGUMENT(gradsync_reducer_bucket(reducer, 7, &bucket), "bucket", "7");

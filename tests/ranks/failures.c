@@ -278,7 +278,7 @@ RANK_TEST(failures, abort_works_on_one_rank_and_without_a_reason, .ranks = {1}) 
 RANK_TEST(failures, ranks_that_abort_at_once_report_one_reason, .ranks = {4}) {
     meet();
     gradsync_group_abort(me.group, name_of(me.rank));
-    FAILS(await_failure(), GRADSYNC_ERR_ABORTED, "rank");
+    FAILS(await_failure(), GRADSYNC_ERR_ABORTED, "aborted the group");
     SAME_ERROR_ON_ALL_RANKS();
 }
 

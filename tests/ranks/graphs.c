@@ -228,7 +228,7 @@ RANK_TEST(graphs, an_extra_replay_is_never_applied, .ranks = {2}) {
     if (me.rank == 0)
         replay(step);
     gradsync_status status = try_step(step.net);
-    BREAKS(status ? status : gradsync_barrier(me.group), "rank");
+    BREAKS(status ? status : gradsync_barrier(me.group), "rank 0|rank 1");
     CHECK_ALL(step.weights, -1);
     CUDA(cudaGraphExecDestroy(step.graph));
 }

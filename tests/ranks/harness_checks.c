@@ -54,12 +54,35 @@ Test(host_harness, records_are_compared_whole) {
     cr_expect_eq(end_of(record_more_and_say_so, 1), JOB_PASSED);
 }
 
+static void compare_nans(void) {
+    CHECK_EQ(NAN, NAN);
+}
+
+static void find_the_start_of_a_number(void) {
+    CHECK_WORDS("rank 12", "rank 1");
+}
+
+static void find_the_end_of_a_number(void) {
+    CHECK_WORDS("rank 12", "2");
+}
+
+static void find_a_later_number(void) {
+    CHECK_WORDS("rank 12 and rank 1", "rank 1");
+}
+
+Test(host_harness, a_nan_equals_nothing_and_numbers_match_whole) {
+    cr_expect_eq(end_of(compare_nans, 1), JOB_FAILED);
+    cr_expect_eq(end_of(find_the_start_of_a_number, 1), JOB_FAILED);
+    cr_expect_eq(end_of(find_the_end_of_a_number, 1), JOB_FAILED);
+    cr_expect_eq(end_of(find_a_later_number, 1), JOB_PASSED);
+}
+
 RANK_TEST(supervised, a_stopped_rank_learns_of_the_timeout_when_it_continues, .ranks = {2},
           .supervise = suspend_rank_1) {
     announce();
     await_announcements(3);
     if (me.rank == 1) {
-        BREAKS(await_failure(), "rank");
+        BREAKS(await_failure(), "timed out", "rank 1");
         return;
     }
     OK(gradsync_set_timeout(me.group, 0.5));

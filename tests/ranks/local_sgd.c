@@ -66,7 +66,8 @@ RANK_TEST(local_sgd, a_lost_rank_leaves_each_weight_old_or_fully_averaged, .rank
         backward(weights, ++step);
         status = try_step(weights);
     }
-    FAILS(status, GRADSYNC_ERR_PEER, "rank");
+    static const char *const names[] = {"rank 0", "rank 1", "rank 2"};
+    FAILS(status, GRADSYNC_ERR_PEER, names[me.variant % 3]);
     check_old_or_averaged(weights, step);
 }
 

@@ -78,7 +78,7 @@ static const struct {
      "low_rank_from",
      "44",
      "55"},
-    {{.clip_norm = 1.5}, {.clip_norm = 1.5 + 0x1p-30}, "clip_norm", "1.5", "1.500000000"},
+    {{.clip_norm = 1.5}, {.clip_norm = 1.5 + 0x1p-30}, "clip_norm", "1.5", "1.5000000009313226"},
 };
 
 RANK_TEST(mismatch, commit_reports_any_option_that_differs, .ranks = {3},

@@ -1,5 +1,6 @@
 #include "check.h"
 
+#include <ctype.h>
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -33,7 +34,7 @@ bool is_near(double actual, double expected, double tolerance) {
 
 void check_near(const char *where, const char *what, double actual, double expected,
                 double tolerance) {
-    if (!is_near(actual, expected, tolerance))
+    if (isnan(actual) || !is_near(actual, expected, tolerance))
         fail_at(where, "%s is %.17g, not %.17g (within %g)", what, actual, expected, tolerance);
 }
 
@@ -42,11 +43,23 @@ void check_at_most(const char *where, const char *what, double actual, double li
         fail_at(where, "%s is %.17g, above %.17g", what, actual, limit);
 }
 
+/* A number counts only whole, so that "rank 1" is not found in "rank 12". */
+static bool holds(const char *text, const char *word) {
+    size_t length = strlen(word);
+    for (const char *at = text; (at = strcasestr(at, word)); at++) {
+        bool digit_before = at > text && isdigit(at[-1]) && isdigit(at[0]);
+        bool digit_after = length > 0 && isdigit(at[length - 1]) && isdigit(at[length]);
+        if (!digit_before && !digit_after)
+            return true;
+    }
+    return false;
+}
+
 static bool holds_any(const char *text, const char *choices) {
     char copy[256], *rest = copy;
     snprintf(copy, sizeof copy, "%s", choices);
     while (rest) {
-        if (strcasestr(text, strsep(&rest, "|")))
+        if (holds(text, strsep(&rest, "|")))
             return true;
     }
     return false;

@@ -12,12 +12,14 @@
 
 #define CHECK(condition) ((condition) ? (void)0 : fail_at(HERE, "%s is false", #condition))
 #define CHECK_THAT(condition, ...) ((condition) ? (void)0 : fail_at(HERE, __VA_ARGS__))
+/* These two fail on a NaN, even against another. */
 #define CHECK_EQ(actual, expected) CHECK_NEAR(actual, expected, 0)
 #define CHECK_NEAR(actual, expected, tolerance)                                                    \
     check_near(HERE, #actual, (double)(actual), (double)(expected), tolerance)
 #define CHECK_AT_MOST(actual, limit) check_at_most(HERE, #actual, (double)(actual), (double)(limit))
 
-/* The text holds every one of the words, in any letter case. "a|b" takes either. */
+/* The text holds every one of the words, in any letter case, and numbers whole. "a|b" takes either.
+ */
 #define CHECK_WORDS(text, ...) check_words(HERE, text, (const char *[]){__VA_ARGS__, NULL})
 #define OK(call) check_status(HERE, #call, call, GRADSYNC_OK)
 /* The call returns this status, and gradsync_last_error() holds the words. */
