@@ -118,38 +118,26 @@ static bool open_store(connector *state) {
     return state->store >= 0;
 }
 
-/* An old store misreads the greeting, and closes the connection. */
-static gradsync_status check_store_version(connector *state) {
-    int socket = connect_to_store(state);
-    bool is_too_old = socket >= 0 && gs_torch_store_is_too_old(socket, attempt_deadline(state));
-    gs_socket_close(&socket);
-    if (!is_too_old)
-        return GRADSYNC_OK;
-    return gs_error(GRADSYNC_ERR_UNSUPPORTED,
-                    "torchrun's store is from PyTorch 2.1 or older. On several machines, use "
-                    "PyTorch 2.2 or newer, or --rdzv-backend c10d with GRADSYNC_TOKEN");
-}
-
-/* Records errno for the timeout's message. Fails only if trying again is of no use. */
-static gradsync_status note_store_error(connector *state) {
-    int error = errno;
-    if (error == ENOENT) {
+/* Records errno for the timeout's message. */
+static void note_store_error(connector *state) {
+    if (errno == ENOENT) {
         gs_strbuf_add(&state->tried, "; rank 0 has put no address in torchrun's store");
-        return GRADSYNC_OK;
+        return;
     }
-    gs_strbuf_add(&state->tried, "; torchrun's store: %s", explain(error));
+    gs_strbuf_add(&state->tried, "; torchrun's store: %s", explain(errno));
     gs_socket_close(&state->store);
-    return error == ECONNRESET || error == EPIPE ? check_store_version(state) : GRADSYNC_OK;
 }
 
-static gradsync_status try_store(connector *state) {
+static void try_store(connector *state) {
     gs_id id;
     if (!open_store(state))
-        return GRADSYNC_OK;
-    if (!gs_torch_store_read(state->store, &id, state->deadline))
-        return note_store_error(state);
+        return;
+    if (!gs_torch_store_read(state->store, &id, state->deadline)) {
+        note_store_error(state);
+        return;
+    }
     if (id.machine == state->self.machine)
-        return GRADSYNC_OK;
+        return;
     /* The store usually runs on rank 0's machine, and its name may resolve to an address that none
      * of that machine's interfaces has, as behind NAT. */
     gs_addresses addresses = state->resolver.addresses;
@@ -157,7 +145,6 @@ static gradsync_status try_store(connector *state) {
         gs_addresses_add(&addresses, &id.addresses.items[i].any);
     gs_digest key = gs_torch_store_key(state->rendezvous, &id.secret);
     try_network(state, &addresses, id.port, &key);
-    return GRADSYNC_OK;
 }
 
 static gradsync_status resolve(connector *state) {
@@ -195,8 +182,10 @@ static gradsync_status try_rank0(connector *state) {
     GS_TRY(resolve(state));
     if (rendezvous->kind == GS_RENDEZVOUS_NO_TOKEN)
         return refuse_other_machine(state);
-    if (rendezvous->kind == GS_RENDEZVOUS_TORCH_STORE)
-        return try_store(state);
+    if (rendezvous->kind == GS_RENDEZVOUS_TORCH_STORE) {
+        try_store(state);
+        return GRADSYNC_OK;
+    }
     const gs_addresses *addresses =
         rendezvous->from_id ? &rendezvous->addresses : &state->resolver.addresses;
     if (!try_network(state, addresses, rendezvous->port, &rendezvous->key))
@@ -214,7 +203,9 @@ static gradsync_status publish(connector *state) {
     if (!open_store(state))
         return GRADSYNC_OK;
     state->done = gs_torch_store_write(state->store, state->to_publish, state->deadline);
-    return state->done ? GRADSYNC_OK : note_store_error(state);
+    if (!state->done)
+        note_store_error(state);
+    return GRADSYNC_OK;
 }
 
 static gs_strbuf describe(const connector *state, const gs_strbuf *tried) {

@@ -9,9 +9,7 @@ enum {
     VALIDATE = 0,
     SET = 1,
     GET = 3,
-    CHECK = 5,
-    /* Before PyTorch 2.2 there was no VALIDATE, so each opcode was one lower. */
-    OLD_GETNUMKEYS = 6
+    CHECK = 5
 };
 
 static const char key[] = "/gradsync/id";
@@ -50,14 +48,6 @@ bool gs_torch_store_greet(int socket, double deadline) {
     store_request greeting = begin(VALIDATE);
     add(&greeting, &(uint32_t){0x3C85F7CE}, sizeof(uint32_t));
     return ask(socket, &greeting, NULL, 0, deadline);
-}
-
-bool gs_torch_store_is_too_old(int socket, double deadline) {
-    store_request count = begin(OLD_GETNUMKEYS);
-    uint64_t keys;
-    /* A newer store drops a client that has not greeted it. The bound rules out another service's
-     * text. */
-    return ask(socket, &count, &keys, sizeof keys, deadline) && keys <= UINT32_MAX;
 }
 
 static bool has_key(int socket, double deadline) {

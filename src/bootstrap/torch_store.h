@@ -9,9 +9,6 @@
 #include "bootstrap/id.h"
 
 bool gs_torch_store_greet(int socket, double deadline);
-/* Whether the store is from before PyTorch 2.2. Needs a new socket, which is of no use afterwards.
- */
-bool gs_torch_store_is_too_old(int socket, double deadline);
 /* Returns once the store has confirmed that the key exists. */
 bool gs_torch_store_write(int socket, const gs_id *id, double deadline);
 /* Fails with ENOENT if the store has no id yet. */

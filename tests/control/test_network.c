@@ -220,19 +220,6 @@ static void *serve_client(void *argument) {
     return NULL;
 }
 
-/* PyTorch 2.1 takes the greeting for a SET with a key too long to allocate, and closes. */
-static void *serve_client_as_old_store(void *argument) {
-    int client = (int)(intptr_t)argument;
-    uint8_t opcode;
-    uint64_t number = 3;
-    if (take(client, &opcode, 1) && opcode == 6)
-        gs_socket_send(client, &number, sizeof number, 0);
-    else
-        take(client, &number, sizeof number);
-    close(client);
-    return NULL;
-}
-
 static void *drop_client(void *argument) {
     close((int)(intptr_t)argument);
     return NULL;
@@ -262,15 +249,7 @@ Test(network, torchrun_s_store_gives_the_secret_and_a_stale_one_does_no_harm) {
     }
 }
 
-Test(network, a_store_from_before_pytorch_2_2_is_named_at_once) {
-    variables = "TORCHELASTIC_USE_AGENT_STORE=True";
-    start_store(serve_client_as_old_store);
-    job_run((job){.size = 2, .join = join_across});
-    for (int rank = 0; rank < 2; rank++)
-        expect_failure(rank, GRADSYNC_ERR_UNSUPPORTED, 3, "PyTorch 2.1 or older|2.2 or newer");
-}
-
-Test(network, a_store_that_only_drops_connections_is_not_called_old) {
+Test(network, a_store_that_only_drops_connections_ends_in_a_timeout) {
     variables = "TORCHELASTIC_USE_AGENT_STORE=True";
     start_store(drop_client);
     job_run((job){.size = 2, .timeout_s = 0.3, .join = join_across});
