@@ -86,7 +86,7 @@ int main(int argc, char **argv) {
     recover(&job);
     for (int step; (step = finished_steps(&job)) < EPOCHS * STEPS_PER_EPOCH;) {
         gradsync_status status = train_step(&job, step);
-        if (status >= GRADSYNC_ERR_MISMATCH)
+        if (gradsync_is_failure(status))
             recover(&job);
         else
             check(status);

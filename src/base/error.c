@@ -30,6 +30,10 @@ const char *gradsync_version(void) {
     return GRADSYNC_VERSION_TEXT;
 }
 
+bool gradsync_is_failure(gradsync_status status) {
+    return gs_is_failure(status);
+}
+
 const char *gradsync_status_name(gradsync_status status) {
 #define NAME(value)                                                                                \
     case value:                                                                                    \

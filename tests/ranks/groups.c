@@ -124,6 +124,9 @@ Test(groups, basics_need_no_group) {
     cr_assert_str_eq(gradsync_status_name(GRADSYNC_OK), "GRADSYNC_OK");
     cr_assert_str_eq(gradsync_status_name(GRADSYNC_ERR_TIMEOUT), "GRADSYNC_ERR_TIMEOUT");
     cr_assert_not_null(gradsync_status_name((gradsync_status)55));
+    cr_assert(!gradsync_is_failure(GRADSYNC_OK) && !gradsync_is_failure(GRADSYNC_ERR_FILE));
+    cr_assert(gradsync_is_failure(GRADSYNC_ERR_MISMATCH) &&
+              gradsync_is_failure(GRADSYNC_ERR_JOINED));
     cr_assert_not_null(gradsync_last_error());
     gradsync_group_destroy(NULL);
     gradsync_reducer_destroy(NULL);

@@ -167,7 +167,7 @@ RANK_TEST(model_group, a_failure_of_either_group_fails_every_part, .ranks = {4},
     gradsync_status status = gradsync_reducer_finish(net.reducer, me.stream);
     update(weights, net, 0);
     CHECK_ALL(weights, 7);
-    CHECK(status == GRADSYNC_OK || status >= GRADSYNC_ERR_MISMATCH);
+    CHECK(status == GRADSYNC_OK || gradsync_is_failure(status));
     gradsync_result result = {.struct_size = sizeof result};
     BREAKS(gradsync_reducer_result(net.reducer, &result), "out of luck|another part");
     CHECK(gradsync_group_status(me.group) && gradsync_group_status(ranks.model));
