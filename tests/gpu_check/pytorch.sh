@@ -34,8 +34,10 @@ time_steps() {
     "$PYTHON" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("transformers"))' ||
         skip "$PYTHON has no transformers"
     if ((gpus == 0)); then
-        # Neither Inductor's kernels nor the profiler can run on gpusim.
-        run "$ranks" "${bench[@]}" tiny_resnet tiny_gpt2 --rounds 1 --compiler aot_eager --no-idle |
+        # Neither Inductor's kernels nor the profiler can run on gpusim. One model for each mode keeps
+        # the rehearsal short.
+        local -A models=([eager]=tiny_gpt2 [compiled]=tiny_resnet)
+        run "$ranks" "${bench[@]}" "${models[$what]}" --rounds 1 --compiler aot_eager --no-idle |
             sed 's/^measured \([^:]*\):.*/skipped \1: gpusim has no timings/'
         return
     fi

@@ -97,7 +97,7 @@ command -v compute-sanitizer || holds report 'memcheck | skipped | compute-sanit
 
 check 0 "" 0
 holds report REHEARSAL 'fits its time | passed | jobs: 1 of 22, processes: 2' 'all parts fit | passed' \
-    'memcheck | skipped' 'PyTorch wrapper | passed' 'tiny_resnet, eager, 2 ranks | skipped | gpusim has no'
+    'memcheck | skipped' 'PyTorch wrapper | passed' 'tiny_gpt2, eager, 2 ranks | skipped | gpusim has no'
 check 0 "many-jobs new-kernel" 1
 holds report 'FAILED | jobs: 201 ' 'all parts fit | FAILED' 'Not launched: gradsync_b'
 sed -i '/^graphs/d' tests/gpu_check/subset.txt
