@@ -2,8 +2,8 @@
  * the step's CUDA and NCCL calls with ones that return at once while the clock runs. So nothing is
  * reduced, and gpusim serves as well as a GPU. */
 #include "base/portable.h"
-#include "cli/common/message.h"
-#include "cli/measure/methods.h"
+#include "cli/common/common.h"
+#include "cli/measure/measure.h"
 
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>

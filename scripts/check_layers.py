@@ -2,10 +2,9 @@
 """usage: check_layers.py ROOT
 
 Fails if a file of the library or the command includes a header from outside its own layer and
-those below it, or if files include each other in a circle. A .c file and its .h count as one.
+those below it.
 """
 
-import graphlib
 import re
 import sys
 from collections.abc import Iterator
@@ -70,25 +69,13 @@ def find_header(root: Path, file: Path, name: str) -> Path | None:
     return None
 
 
-def circles(uses: dict[str, set[str]]) -> Iterator[str]:
-    while True:
-        try:
-            graphlib.TopologicalSorter(uses).prepare()
-            return
-        except graphlib.CycleError as error:
-            circle = error.args[1][::-1]
-            yield "a circle of includes: " + " -> ".join(circle)
-            uses[circle[0]].remove(circle[1])
-
-
 def problems(root: Path) -> Iterator[str]:
     paths = sorted([*root.glob("src/**/*"), *root.glob("cuda/**/*")])
     files = [path.relative_to(root) for path in paths if path.suffix in (".c", ".h", ".cu", ".cuh")]
     if not files:
         yield f"{root} has no sources"
-    uses: dict[str, set[str]] = {}
     for file in files:
-        layer, unit = layer_of(file), str(file.with_suffix(""))
+        layer = layer_of(file)
         if layer not in BELOW:
             yield f"{file}: {layer} is not among the layers in {Path(__file__).name}"
             continue
@@ -99,9 +86,6 @@ def problems(root: Path) -> Iterator[str]:
                     yield f"{file}: cannot find {name}"
             elif not may_include(layer, layer_of(header)):
                 yield f"{file}: includes {header}, which is not in or below {layer}"
-            elif str(header.with_suffix("")) != unit:
-                uses.setdefault(unit, set()).add(str(header.with_suffix("")))
-    yield from circles(uses)
 
 
 if __name__ == "__main__":

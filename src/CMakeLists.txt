@@ -9,6 +9,8 @@ add_library(gradsync_internal STATIC)
 target_compile_definitions(gradsync_internal PRIVATE GRADSYNC_VERSION_TEXT="${PROJECT_VERSION}")
 target_compile_options(gradsync_internal PRIVATE ${inlining})
 target_link_libraries(gradsync_internal PUBLIC gradsync_private_headers)
+# An exit handler and abandoned threads may run after dlclose(), so the library stays loaded.
+target_link_options(gradsync_internal INTERFACE LINKER:-z,nodelete)
 
 file(GLOB_RECURSE headers RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *.h)
 list(FILTER headers EXCLUDE REGEX "^(cli|backend/cuda|backend/host)/")
@@ -27,7 +29,6 @@ add_library(gradsync SHARED $<TARGET_OBJECTS:gradsync_internal> ${exports})
 add_library(gradsync::gradsync ALIAS gradsync)
 target_include_directories(gradsync PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(gradsync PRIVATE gradsync_private_headers)
-# An exit handler and abandoned threads may run after dlclose(), so the library stays loaded.
 target_link_options(gradsync PRIVATE ${aliases} LINKER:--version-script=${exports},-z,nodelete)
 set_target_properties(gradsync PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} LINKER_LANGUAGE C
@@ -45,9 +46,8 @@ function(add_source_directories target)
   target_sources(${target} PRIVATE ${sources})
 endfunction()
 
-add_source_directories(gradsync_internal model net bootstrap core/group core/reducer membership core/recovery)
-add_source_directories(gradsync_internal safetensors core/checkpoint)
+add_source_directories(gradsync_internal net model safetensors bootstrap control control/hub
+                       membership core/group core/reducer core/recovery core/checkpoint)
 add_subdirectory(base)
-add_subdirectory(control)
 add_subdirectory(backend)
 add_subdirectory(cli)

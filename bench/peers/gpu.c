@@ -2,7 +2,7 @@
 #include "worker.h"
 
 #include "base/error.h"
-#include "cli/measure/gpu.h"
+#include "cli/measure/measure.h"
 
 #include <nccl.h>
 #include <stdio.h>

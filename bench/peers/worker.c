@@ -1,9 +1,9 @@
 #include "worker.h"
 
-#include "base/number.h"
-#include "cli/common/message.h"
-#include "cli/layout/reducer_options.h"
-#include "cli/measure/methods.h"
+#include "base/text.h"
+#include "cli/common/common.h"
+#include "cli/layout/layout.h"
+#include "cli/measure/measure.h"
 
 #include <errno.h>
 #include <malloc.h>

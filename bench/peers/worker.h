@@ -3,7 +3,7 @@
 #ifndef GRADSYNC_BENCH_PEERS_WORKER_H
 #define GRADSYNC_BENCH_PEERS_WORKER_H
 
-#include "cli/measure/case.h"
+#include "cli/measure/measure.h"
 
 /* Serves `methods` and those of `gradsync bench`, and returns an exit status. */
 int peer_serve(gradsync_memory memory, const cli_method *methods, const char *version);

@@ -8,10 +8,26 @@
 #ifndef GRADSYNC_BACKEND_BACKEND_H
 #define GRADSYNC_BACKEND_BACKEND_H
 
-#include "backend/allocation.h"
 #include "control/control.h"
 #include "model/buffers.h"
 #include "model/stages.h"
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* ---- Allocated memory ------------------------------------------------------------------------ */
+
+/* Memory from gradsync_allocate(). It belongs to the group's handle, and so outlives a backend. */
+
+/* Each backend embeds this first in a struct of its own. */
+typedef struct gs_allocation {
+    char *data;
+    size_t bytes;
+    uint64_t number; /* the same on every rank; counts from 1 */
+    struct gs_allocation *next;
+} gs_allocation;
+
+/* ---- The table ------------------------------------------------------------------------------- */
 
 /* A backend's part of one rank's group. Each backend embeds this first in a struct of its own. */
 typedef struct gs_backend {
@@ -264,5 +280,17 @@ static inline gradsync_status gs_propagate_failure(gs_control *control, gradsync
 
 /* NULL if this build has no backend for that memory. */
 const gs_backend_ops *gs_backend_for(gradsync_memory memory);
+
+/* ---- Registration in captures ---------------------------------------------------------------- */
+
+/* NCCL_GRAPH_REGISTER, which the library sets to 0 as it is loaded, unless it is set already.
+ *
+ * Otherwise a capture registers every buffer that it gives NCCL. That registration outlives the
+ * graph and is found by address, so new memory there would get the old pages [register/register.cc:
+ * graphRefs]. With NVLS, the capture also waits for other ranks in a way that no abort ends. No
+ * field of a communicator's config turns this off. */
+
+/* False only if NCCL is certain to find the variable 0. */
+bool gs_captures_may_register(void);
 
 #endif

@@ -1,6 +1,5 @@
-#include "backend/graph_registration.h"
-
 #include "backend/cuda_module.h"
+
 #include "base/text.h"
 
 #include <stdlib.h>

@@ -1,8 +1,8 @@
 #include "base/call.h"
 
 #include "base/dtype.h"
-#include "base/number.h"
 #include "base/portable.h"
+#include "base/text.h"
 
 #include <inttypes.h>
 

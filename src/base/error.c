@@ -1,10 +1,20 @@
 #include "base/error.h"
-
-#include "base/number.h"
 #include "base/text.h"
 
 #include <stdarg.h>
 #include <string.h>
+
+/* ---- Building text --------------------------------------------------------------------------- */
+
+void gs_strbuf_add(gs_strbuf *buffer, const char *format, ...) {
+    size_t used = strlen(buffer->text);
+    va_list arguments;
+    va_start(arguments, format);
+    gs_vformat(buffer->text + used, sizeof buffer->text - used, format, arguments);
+    va_end(arguments);
+}
+
+/* ---- The last error -------------------------------------------------------------------------- */
 
 static _Thread_local char last_error[GS_MESSAGE_SIZE];
 
@@ -56,4 +66,15 @@ const char *gradsync_status_name(gradsync_status status) {
     }
 #undef NAME
     return "unknown status";
+}
+
+/* ---- Errors as values ------------------------------------------------------------------------ */
+
+gs_failure gs_failure_of(gradsync_status status, const char *format, ...) {
+    gs_failure failure = {.status = status};
+    va_list arguments;
+    va_start(arguments, format);
+    gs_vformat(failure.message.text, sizeof failure.message.text, format, arguments);
+    va_end(arguments);
+    return failure;
 }

@@ -1,8 +1,12 @@
-/* The calling thread's last error. */
+/* Errors: the calling thread's last one, and one that is kept as a value. */
 #ifndef GRADSYNC_BASE_ERROR_H
 #define GRADSYNC_BASE_ERROR_H
 
 #include <gradsync/gradsync.h>
+
+/* ---- The last error -------------------------------------------------------------------------- */
+
+/* The calling thread's last error. */
 
 enum {
     GS_MESSAGE_SIZE = 4096
@@ -39,5 +43,26 @@ static inline bool gs_is_failure(gradsync_status status) {
 static inline bool gs_is_local_failure(gradsync_status status) {
     return status >= GRADSYNC_ERR_MEMORY && status <= GRADSYNC_ERR_SYSTEM;
 }
+
+/* ---- Building text --------------------------------------------------------------------------- */
+
+/* Text that is built piece by piece, without allocating. What does not fit is dropped. */
+
+typedef struct gs_strbuf {
+    char text[GS_MESSAGE_SIZE];
+} gs_strbuf;
+
+void gs_strbuf_add(gs_strbuf *buffer, const char *format, ...) GS_PRINTF(2);
+
+/* ---- Errors as values ------------------------------------------------------------------------ */
+
+/* An error as a value, which can be kept or sent to another rank. */
+
+typedef struct gs_failure {
+    gradsync_status status;
+    gs_strbuf message;
+} gs_failure;
+
+gs_failure gs_failure_of(gradsync_status status, const char *format, ...) GS_PRINTF(2);
 
 #endif

@@ -1,6 +1,5 @@
 #include "base/log.h"
 
-#include "base/number.h"
 #include "base/system.h"
 #include "base/text.h"
 

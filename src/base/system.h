@@ -2,8 +2,8 @@
 #ifndef GRADSYNC_BASE_SYSTEM_H
 #define GRADSYNC_BASE_SYSTEM_H
 
-#include "base/clock.h"
 #include "base/error.h"
+#include "base/wait.h"
 
 #include <pthread.h>
 

@@ -1,4 +1,4 @@
-#include "bootstrap/hostlist.h"
+#include "bootstrap/bootstrap.h"
 
 #include <stdio.h>
 #include <stdlib.h>

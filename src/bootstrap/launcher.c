@@ -1,15 +1,15 @@
-#include "bootstrap/launcher.h"
-
+/* The rendezvous that a launcher's variables describe. */
 #include "base/log.h"
 #include "base/text.h"
-#include "bootstrap/hostlist.h"
-#include "bootstrap/launcher_table.h"
-#include "net/socket.h"
+#include "bootstrap/bootstrap.h"
+#include "net/net.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+/* ---- The environment ------------------------------------------------------------------------- */
 
 enum {
     VALUE_SIZE = 512,
@@ -222,4 +222,19 @@ gradsync_status gs_rendezvous_from_env(gs_rendezvous *rendezvous) {
     derive_key(&job, rendezvous);
     rendezvous->advice_for_absent = advise_on_absent_ranks(&job, rendezvous->kind);
     return GRADSYNC_OK;
+}
+
+/* ---- Replacements ---------------------------------------------------------------------------- */
+
+bool gs_is_replacement(void) {
+    char name[2];
+    return gs_read_variable(GS_REPLACEMENT_VARIABLE, name, sizeof name);
+}
+
+void gs_replacement_has_joined(void) {
+    char name[32];
+    if (!gs_read_variable(GS_REPLACEMENT_VARIABLE, name, sizeof name))
+        return;
+    int socket = gs_connect_local(strtoull(name, NULL, 10));
+    gs_socket_close(&socket);
 }

@@ -4,9 +4,7 @@ embed_layouts(${CMAKE_CURRENT_BINARY_DIR}/shipped_layouts.c ${layouts})
 
 # What the command shares with its tests and with the comparison against peers.
 add_library(gradsync_cli_parts STATIC ${CMAKE_CURRENT_BINARY_DIR}/shipped_layouts.c plan/plan.c
-  plan/memory.c
-  measure/case.c measure/measure.c measure/member.c measure/memory.c measure/methods.c
-  measure/pattern.c measure/workload.c)
+  measure/case.c measure/measure.c measure/methods.c measure/pattern.c)
 add_source_directories(gradsync_cli_parts common layout)
 target_link_libraries(gradsync_cli_parts PUBLIC gradsync_private)
 if(GRADSYNC_HAS_CUDA)

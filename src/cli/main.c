@@ -1,5 +1,4 @@
-#include "cli/common/commands.h"
-#include "cli/common/message.h"
+#include "cli/common/common.h"
 
 #include <fcntl.h>
 #include <signal.h>

@@ -7,7 +7,7 @@
 
 #include "base/call.h"
 #include "base/error.h"
-#include "base/interrupt.h"
+#include "base/wait.h"
 
 typedef struct gs_control gs_control;
 struct gs_rendezvous;

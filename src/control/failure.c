@@ -1,11 +1,99 @@
-#include "control/failure.h"
+/* A group's first failure: proposing it, adopting it, and returning it to callers. */
+#include "base/system.h"
+#include "base/text.h"
+#include "control/internal.h"
 
-#include "base/number.h"
-#include "control/abort.h"
-#include "control/failure_text.h"
-#include "control/report.h"
-
+#include <errno.h>
 #include <stdarg.h>
+
+/* ---- Log lines ------------------------------------------------------------------------------- */
+
+static void *write_line(void *argument) {
+    gs_notice *notice = argument;
+    gs_log(notice->level, notice->rank, "%s", notice->line.text);
+    notice->is_pending = false;
+    return NULL;
+}
+
+void gs_notice_post(gs_notice *notice, gs_log_level level, int rank, const gs_strbuf *line) {
+    if (atomic_exchange(&notice->is_pending, true))
+        return;
+    gs_notice_close(notice);
+    notice->level = level;
+    notice->rank = rank;
+    notice->line = *line;
+    notice->has_thread = gs_thread_create(&notice->thread, write_line, notice) == 0;
+    if (!notice->has_thread)
+        notice->is_pending = false;
+}
+
+void gs_notice_await(const gs_notice *notice) {
+    while (notice->is_pending)
+        gs_sleep(0.0002);
+}
+
+void gs_notice_close(gs_notice *notice) {
+    if (notice->has_thread)
+        pthread_join(notice->thread, NULL);
+    notice->has_thread = false;
+}
+
+/* ---- The text of failures -------------------------------------------------------------------- */
+
+gs_failure gs_failure_mismatch(const gs_membership *group, int rank_a, const gs_call *call_a,
+                               int rank_b, const gs_call *call_b) {
+    char a[GS_CALL_TEXT_SIZE], b[GS_CALL_TEXT_SIZE];
+    rank_a = gs_job_rank(group, rank_a);
+    rank_b = gs_job_rank(group, rank_b);
+    bool swap = rank_a > rank_b;
+    return gs_failure_of(GRADSYNC_ERR_MISMATCH,
+                         "the ranks' calls differ: rank %d is in %s, but rank %d is in %s",
+                         swap ? rank_b : rank_a, gs_call_describe(swap ? call_b : call_a, a),
+                         swap ? rank_a : rank_b, gs_call_describe(swap ? call_a : call_b, b));
+}
+
+gs_failure gs_failure_earlier_mismatch(const gs_membership *group, int leaver, const gs_call *last,
+                                       int other) {
+    char text[GS_CALL_TEXT_SIZE];
+    return gs_failure_of(
+        GRADSYNC_ERR_MISMATCH,
+        "the ranks' calls differ: rank %d left after %s, and rank %d made other calls up to there",
+        gs_job_rank(group, leaver), gs_call_describe(last, text), gs_job_rank(group, other));
+}
+
+gs_failure gs_failure_rank_left(const gs_membership *group, int leaver, const gs_position *end,
+                                int other, const gs_position *beyond) {
+    char text[GS_CALL_TEXT_SIZE];
+    gs_failure failure = gs_failure_of(
+        GRADSYNC_ERR_PEER, "rank %d left after %s, but rank %d ", gs_job_rank(group, leaver),
+        gs_call_describe(&end->last, text), gs_job_rank(group, other));
+    if (beyond->calls > end->calls)
+        gs_strbuf_add(&failure.message, "went on to %s", gs_call_describe(&beyond->last, text));
+    else
+        gs_strbuf_add(&failure.message, "has more to exchange");
+    return failure;
+}
+
+void gs_describe_rank(gs_strbuf *buffer, const gs_membership *group, const gs_identity *identity) {
+    gs_strbuf_add(buffer, "rank %d (process %d on %s)", gs_job_rank(group, identity->rank),
+                  identity->pid, identity->host);
+}
+
+gs_failure gs_failure_rank_lost(const gs_membership *group, const gs_identity *lost, bool is_local,
+                                bool garbled, const gs_call *last) {
+    char text[GS_CALL_TEXT_SIZE];
+    gs_failure failure = {.status = GRADSYNC_ERR_PEER};
+    gs_describe_rank(&failure.message, group, lost);
+    if (garbled)
+        gs_strbuf_add(&failure.message, " sent a garbled control message");
+    else
+        gs_strbuf_add(&failure.message, " died%s", is_local ? "" : " or lost its connection");
+    gs_strbuf_add(&failure.message, "; its last %scall was %s", is_local ? "" : "reported ",
+                  gs_call_describe(last, text));
+    return failure;
+}
+
+/* ---- The first failure ----------------------------------------------------------------------- */
 
 /* How long to wait until all ranks are notified. The wait is shorter if the hub is lost, because
  * the other ranks notice that by themselves at about the same moment. */
@@ -175,4 +263,53 @@ static void fail_and_await_notified(gs_control *relative) {
 void gs_control_await_notified(gs_control *control) {
     await_notified(control);
     gs_family_visit(control, fail_and_await_notified);
+}
+
+/* ---- Aborting -------------------------------------------------------------------------------- */
+
+/* The control thread gives up on a silent hub at the first tick after GS_HUB_REPLY_S. */
+static const double longest_wait_s = GS_HUB_REPLY_S + 0.3;
+
+/* The caller may end the process next, so the other ranks and the log should have the reason by
+ * then. The wait is in vain only if the interrupted thread holds the lock. */
+static void await_failure(const gs_control *control) {
+    for (double deadline = gs_running_time() + longest_wait_s;
+         (control->failure.status == GRADSYNC_OK || control->failure.notice.is_pending) &&
+         gs_running_time() < deadline;)
+        gs_sleep(0.0002);
+}
+
+void gs_abort_request(gs_control *control, gradsync_status status, const char *what,
+                      const char *reason) {
+    gs_abort_state *request = &control->abort;
+    int error = errno;
+    if (!atomic_exchange(&request->is_begun, true)) {
+        request->status = status;
+        request->what = what;
+        memcpy(request->reason.text, reason, strnlen(reason, sizeof request->reason.text - 1));
+        request->is_complete = true;
+    }
+    if (control->process.is_forked_copy)
+        return;
+    if (control->membership.size > 1) {
+        gs_poller_wake(&control->loop.poller);
+        await_failure(control);
+    } else {
+        gs_family_fail(control, status, what, reason);
+        if (control->failure.notify)
+            control->failure.notify(control->failure.notify_context);
+    }
+    errno = error;
+}
+
+gs_failure gs_abort_failure(const gs_control *control) {
+    const gs_abort_state *request = &control->abort;
+    if (!request->is_complete)
+        return gs_family_failure(control);
+    return gs_failure_of(request->status, "rank %d %s%s", gs_own_job_rank(control), request->what,
+                         request->reason.text);
+}
+
+void gs_control_abort(gs_control *control, const char *reason) {
+    gs_abort_request(control, GRADSYNC_ERR_ABORTED, "aborted the group: ", reason);
 }

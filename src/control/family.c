@@ -1,9 +1,8 @@
-#include "control/family.h"
+#include "control/internal.h"
 
-#include "base/clock.h"
-#include "base/number.h"
 #include "base/text.h"
-#include "control/timing.h"
+#include "base/wait.h"
+#include "control/protocol.h"
 
 #include <stdlib.h>
 

@@ -1,14 +1,9 @@
 /* Joining a group: bootstrap finds the ranks, and the control channel takes their connections. */
 #include "base/log.h"
-#include "bootstrap/accept_ranks.h"
-#include "bootstrap/connect.h"
-#include "bootstrap/launcher.h"
-#include "control/create.h"
-#include "control/failure.h"
+#include "bootstrap/bootstrap.h"
 #include "control/hub/hub.h"
-#include "control/process.h"
-#include "control/wait.h"
-#include "net/socket.h"
+#include "control/internal.h"
+#include "net/net.h"
 
 #include <unistd.h>
 

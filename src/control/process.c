@@ -1,9 +1,6 @@
-#include "control/process.h"
+#include "control/internal.h"
 
-#include "control/abort.h"
-#include "control/failure.h"
-#include "control/leave.h"
-#include "net/descriptor.h"
+#include "net/net.h"
 
 #include <stdlib.h>
 

@@ -1,16 +1,140 @@
-/* Opening and closing an agent, and what its owner tells it. */
+/* One process's part in the membership protocol. */
 #include "base/portable.h"
-#include "bootstrap/launcher.h"
-#include "membership/fence.h"
-#include "membership/search.h"
-#include "membership/server.h"
-#include "net/descriptor.h"
-#include "net/socket.h"
+#include "bootstrap/bootstrap.h"
+#include "membership/internal.h"
+#include "membership/membership.h"
+#include "net/net.h"
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
+
+/* ---- Views ----------------------------------------------------------------------------------- */
+
+void gs_view_copy(gs_view *to, const gs_view *from) {
+    memcpy(to, from, gs_view_bytes(from->size));
+}
+
+bool gs_view_is_valid(const gs_view *view, size_t bytes, int seats) {
+    if (bytes < sizeof *view || view->size < 1 || view->size > seats ||
+        bytes != gs_view_bytes(view->size))
+        return false;
+    for (int rank = 0; rank < view->size; rank++)
+        if (view->members[rank].seat < 0 || view->members[rank].seat >= seats)
+            return false;
+    return true;
+}
+
+int gs_view_find(const gs_view *view, uint64_t incarnation) {
+    for (int rank = 0; rank < view->size; rank++)
+        if (view->members[rank].incarnation == incarnation)
+            return rank;
+    return -1;
+}
+
+int gs_view_find_seat(const gs_view *view, int seat) {
+    for (int rank = 0; rank < view->size; rank++)
+        if (view->members[rank].seat == seat)
+            return rank;
+    return -1;
+}
+
+int gs_view_find_machine(const gs_view *view, uint64_t machine) {
+    for (int rank = 0; rank < view->size; rank++)
+        if (view->members[rank].machine == machine)
+            return rank;
+    return -1;
+}
+
+/* The ready members must outnumber all who might form another side. A member on the machine of a
+ * ready one cannot, since it will be fenced; it is discounted only once it is seen to be gone, so
+ * that a few ranks do not throw out many that are merely stopped. Two equal sides cannot each have
+ * heard of a death on the other, so such a word breaks a tie. docs/recovery.md has the argument. */
+bool gs_view_has_quorum(const gs_view *view, const gs_presence *presence, const gs_view *ready) {
+    int others = 0;
+    bool has_word = false;
+    for (int rank = 0; rank < view->size; rank++) {
+        bool is_gone = presence[rank] == GS_CLOSED || presence[rank] == GS_DEAD;
+        if (presence[rank] == GS_READY ||
+            (is_gone && gs_view_find_machine(ready, view->members[rank].machine) >= 0))
+            continue;
+        others++;
+        has_word |= presence[rank] == GS_DEAD;
+    }
+    return ready->size + has_word > others;
+}
+
+/* ---- The agent ------------------------------------------------------------------------------- */
+
+/* This range is below Linux's ephemeral ports. */
+enum {
+    FIRST_PORT = 20000,
+    PORTS = 10000
+};
+
+uint64_t gs_agent_local_name(const gs_agent *agent, int seat, int slot, bool inbox) {
+    int place[] = {seat, slot, inbox};
+    gs_digest key = gs_hmac(&agent->key, place, sizeof place);
+    return gs_local_name(&key, agent->machine);
+}
+
+uint16_t gs_agent_port_of(const gs_agent *agent, int seat) {
+    if (seat == 0 && agent->index <= 0)
+        return agent->rendezvous.port;
+    uint64_t first = gs_mix(agent->rendezvous.port, (uint64_t)agent->index) % PORTS;
+    return (uint16_t)(FIRST_PORT + (first + (uint64_t)seat) % PORTS);
+}
+
+gs_note gs_agent_note(const gs_agent *agent, gs_note_kind kind) {
+    return (gs_note){.header = {.kind = kind,
+                                .sender = agent->self,
+                                .presence = agent->presence,
+                                .seats = agent->rendezvous.size,
+                                .min_workers = agent->min_workers,
+                                .job = agent->view->job,
+                                .generation = agent->view->generation,
+                                .description = agent->description_digest,
+                                .ballot = agent->promised}};
+}
+
+void gs_agent_exclude_self(gs_agent *agent) {
+    agent->self.incarnation = gs_mix(agent->self.incarnation, 0) | 1;
+    agent->was_excluded = true;
+    pthread_cond_broadcast(&agent->changed);
+}
+
+/* A process that makes one group after another may find slower ranks still in the last one. */
+static bool is_of_destroyed_group(const gs_agent *agent, const gs_view *view) {
+    int rank = gs_view_find_seat(view, agent->self.seat);
+    return rank >= 0 && view->members[rank].token == agent->self.token &&
+           view->members[rank].incarnation != agent->self.incarnation;
+}
+
+void gs_agent_learn(gs_agent *agent, const gs_view *view, gs_presence of_sender) {
+    gs_view *known = agent->view;
+    if (known->size ? view->job != known->job || view->generation <= known->generation
+                    : of_sender != GS_READY && is_of_destroyed_group(agent, view))
+        return;
+    bool was_member = gs_agent_rank(agent) >= 0;
+    gs_view_copy(known, view);
+    agent->promised = agent->accepted_ballot = 0;
+    for (const gs_process *member = view->members; member < view->members + view->size; member++) {
+        agent->applicants[member->seat].process.incarnation = 0;
+        agent->applicants[member->seat].previous = member->address;
+    }
+    bool is_member = gs_agent_rank(agent) >= 0;
+    if (was_member && !is_member)
+        gs_agent_exclude_self(agent);
+    if (is_member && agent->presence == GS_READY)
+        agent->presence = GS_BUSY;
+    pthread_cond_broadcast(&agent->changed);
+}
+
+/* ---- Opening and closing --------------------------------------------------------------------- */
+
+/* Opening and closing an agent, and what its owner tells it. */
 
 enum {
     MAX_AGENTS = 64,

@@ -1,8 +1,13 @@
-#include "membership/message.h"
+/* Signed messages, and requests to many processes at once. */
+#include "base/portable.h"
+#include "membership/internal.h"
+#include "net/net.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+
+/* ---- Messages -------------------------------------------------------------------------------- */
 
 enum {
     PROTOCOL = 0x67736d31, /* "gsm1" */
@@ -91,4 +96,154 @@ const gs_view *gs_note_view(gs_note *note, int seats) {
         if (member->machine == sender->machine && member->address.any.sa_family == AF_UNSPEC)
             member->address = sender->address;
     return view;
+}
+
+/* ---- Requests -------------------------------------------------------------------------------- */
+
+enum {
+    SLICE_MS = 20,
+    SPARE_QUESTIONS = 64
+};
+
+gradsync_status gs_round_create(gs_agent *agent, const gs_patience *patience, gs_round *round) {
+    size_t capacity = 2 * (size_t)agent->rendezvous.size + SPARE_QUESTIONS;
+    *round = (gs_round){agent, patience, calloc(capacity, sizeof *round->questions),
+                        calloc(capacity, sizeof *round->sockets), .capacity = (int)capacity};
+    return round->questions && round->sockets ? GRADSYNC_OK
+                                              : gs_out_of_memory("the list of ranks to ask");
+}
+
+void gs_round_clear(gs_round *round) {
+    while (round->count > 0)
+        free(round->questions[--round->count].reply.payload);
+}
+
+void gs_round_destroy(gs_round *round) {
+    gs_round_clear(round);
+    free(round->questions);
+    free(round->sockets);
+}
+
+void gs_round_add(gs_round *round, const gs_process *process) {
+    if (round->count < round->capacity)
+        round->questions[round->count++] = (gs_question){.to = *process};
+}
+
+bool gs_round_may_go_on(gs_round *round) {
+    const gs_patience *patience = round->patience;
+    if (patience->interrupt && gs_interrupt_is_requested(patience->interrupt))
+        round->interruption =
+            gs_error(GRADSYNC_ERR_ABORTED, GS_INTERRUPTED_TEXT, round->agent->rendezvous.rank);
+    return round->interruption == GRADSYNC_OK && !round->agent->must_stop;
+}
+
+/* Returns the socket, or -1 with errno set. */
+static int connect_to(const gs_agent *agent, const gs_process *process) {
+    if (process->machine == agent->machine)
+        return gs_connect_local(gs_agent_local_name(agent, process->seat, process->slot, false));
+    gs_race race;
+    gs_addresses one = {1, {process->address}};
+    gs_race_start(&race, &one, process->port, POLLOUT);
+    errno = race.errors[0];
+    return race.sockets[0].fd;
+}
+
+static void advance(const gs_agent *agent, gs_question *question, struct pollfd *socket) {
+    int error = socket->events == POLLOUT ? gs_note_send(socket->fd, &question->request) : 0;
+    if (!error) {
+        socket->events = POLLIN;
+        error = gs_note_receive(socket->fd, &agent->key, &question->reply);
+    }
+    if (error == EAGAIN)
+        return;
+    const gs_note_header *reply = &question->reply.header;
+    bool is_reply = reply->nonce == question->request.header.nonce && reply->kind >= GS_NOTE_STATUS;
+    question->error = error || is_reply ? error : EPROTO;
+    gs_socket_close(&socket->fd);
+}
+
+static void start(gs_round *round, int index, const gs_note *request) {
+    gs_question *question = &round->questions[index];
+    struct pollfd *socket = &round->sockets[index];
+    free(question->reply.payload);
+    question->reply = (gs_note){0};
+    question->request = *request;
+    question->request.header.target = question->to.incarnation;
+    question->request.header.nonce += (uint64_t)index;
+    gs_note_sign(&question->request, &round->agent->key);
+    *socket = (struct pollfd){.fd = connect_to(round->agent, &question->to), .events = POLLOUT};
+    question->error = socket->fd < 0 ? errno : ETIMEDOUT;
+    if (socket->fd >= 0)
+        advance(round->agent, question, socket);
+}
+
+static bool is_outdated(gs_agent *agent, const gs_note_header *request) {
+    pthread_mutex_lock(&agent->lock);
+    bool changed =
+        agent->view->job != request->job || agent->view->generation != request->generation;
+    pthread_mutex_unlock(&agent->lock);
+    return changed && request->kind != GS_NOTE_TELL;
+}
+
+static bool has_open_sockets(const gs_round *round) {
+    for (int index = 0; index < round->count; index++)
+        if (round->sockets[index].fd >= 0)
+            return true;
+    return false;
+}
+
+static void learn_from_replies(gs_round *round) {
+    gs_agent *agent = round->agent;
+    pthread_mutex_lock(&agent->lock);
+    for (int index = 0; index < round->count; index++) {
+        gs_note *reply = &round->questions[index].reply;
+        const gs_view *view = gs_note_view(reply, agent->rendezvous.size);
+        if (!round->questions[index].error && reply->header.kind == GS_NOTE_STATUS && view)
+            gs_agent_learn(agent, view, reply->header.presence);
+    }
+    pthread_mutex_unlock(&agent->lock);
+}
+
+void gs_round_ask(gs_round *round, gs_note_kind kind, uint64_t ballot, gs_view *view) {
+    gs_agent *agent = round->agent;
+    pthread_mutex_lock(&agent->lock);
+    gs_note request = gs_agent_note(agent, kind);
+    pthread_mutex_unlock(&agent->lock);
+    request.header.ballot = ballot;
+    request.header.nonce =
+        gs_mix(request.header.sender.incarnation, gs_double_bits(gs_running_time()));
+    if (view)
+        gs_note_set_payload(&request, view, gs_view_bytes(view->size));
+    /* A vote is for the successor of one view, even if a newer one has just been learnt. */
+    if (view && kind != GS_NOTE_TELL)
+        request.header.generation = view->generation - 1;
+    for (int index = 0; index < round->count; index++)
+        start(round, index, &request);
+    double deadline = gs_running_time() + gs_silence_s(round->patience->timeout_s) / 2;
+    while (has_open_sockets(round) && gs_running_time() < deadline && gs_round_may_go_on(round) &&
+           !is_outdated(agent, &request.header)) {
+        if (poll(round->sockets, (nfds_t)round->count, SLICE_MS) <= 0)
+            continue;
+        for (int index = 0; index < round->count; index++)
+            if (round->sockets[index].revents)
+                advance(agent, &round->questions[index], &round->sockets[index]);
+    }
+    for (int index = 0; index < round->count; index++)
+        gs_socket_close(&round->sockets[index].fd);
+    learn_from_replies(round);
+}
+
+void gs_round_tell_laggards(gs_round *round, gs_view *view) {
+    int asked = round->count;
+    round->count = 0;
+    for (int index = 0; index < asked; index++) {
+        gs_question question = round->questions[index];
+        const gs_note_header *reply = &question.reply.header;
+        free(question.reply.payload);
+        if (!question.error && reply->presence != GS_DEAD &&
+            (!reply->job || (reply->job == view->job && reply->generation < view->generation)))
+            gs_round_add(round, &reply->sender);
+    }
+    if (round->count > 0)
+        gs_round_ask(round, GS_NOTE_TELL, 0, view);
 }

@@ -1,8 +1,34 @@
-/* What all ranks agreed on at commit: a reducer's options and tensors, without addresses. */
+/* A reducer's options, tensors and buckets. */
 #ifndef GRADSYNC_MODEL_LAYOUT_H
 #define GRADSYNC_MODEL_LAYOUT_H
 
 #include "base/dtype.h"
+
+#include <gradsync/gradsync.h>
+
+/* ---- Options --------------------------------------------------------------------------------- */
+
+/* A reducer's options: their defaults, and which of them combine. */
+
+/* `config` may be NULL, older or newer. */
+gradsync_status gs_options_resolve(const gradsync_reducer_config *config, int ranks, int machines,
+                                   gradsync_reducer_config *options);
+
+gradsync_status gs_options_check_tensor(const gradsync_reducer_config *options, const char *name,
+                                        gradsync_dtype dtype);
+
+enum {
+    GS_MAX_LOW_RANK = 1024,
+    GS_OPTIONS = 17
+};
+
+/* Option `index` as "name = value", for comparing ranks. */
+void gs_options_describe(const gradsync_reducer_config *options, size_t index, char *text,
+                         size_t capacity);
+
+/* ---- The layout ------------------------------------------------------------------------------ */
+
+/* What all ranks agreed on at commit: a reducer's options and tensors, without addresses. */
 
 /* A tensor that is sent at low rank, as P (rows x low_rank) times the transpose of Q (columns x
  * low_rank). The factors are F32, stored one column after another. */
@@ -101,5 +127,41 @@ static inline bool gs_layout_has_verdict(const gs_layout *layout) {
 static inline bool gs_layout_stages_all(const gs_layout *layout) {
     return layout->options.in_place_bytes == SIZE_MAX;
 }
+
+/* ---- Buckets --------------------------------------------------------------------------------- */
+
+/* Which tensors share a bucket, and the order in which buckets leave. */
+
+typedef struct gs_bucket {
+    const size_t *tensors; /* ids */
+    size_t num_tensors;
+    size_t bytes;
+    gradsync_dtype dtype;
+    uint32_t section; /* of all its tensors */
+} gs_bucket;
+
+typedef struct gs_plan {
+    gs_bucket *buckets;
+    size_t num_buckets;
+    size_t *bucket_of; /* by tensor id */
+    size_t *members;   /* the buckets' lists of ids, one after another */
+} gs_plan;
+
+/* `order` lists all ids as they are expected to become ready; NULL means by id. Buckets are
+ * numbered as they would become complete in that order. */
+gradsync_status gs_plan_create(const gs_layout *layout, const size_t *order, gs_plan *plan);
+/* Also safe on a zeroed plan. */
+void gs_plan_destroy(gs_plan *plan);
+
+typedef struct gs_index_range {
+    size_t begin, end;
+} gs_index_range;
+
+static inline bool gs_range_contains(gs_index_range range, size_t index) {
+    return index >= range.begin && index < range.end;
+}
+
+/* The shortest run of buckets that holds these tensors. */
+gs_index_range gs_plan_buckets_of(const gs_plan *plan, gs_index_range ids);
 
 #endif

@@ -1,10 +1,10 @@
-#include "model/options.h"
+#include "model/layout.h"
 
 #include "base/dtype.h"
 #include "base/error.h"
-#include "base/number.h"
 #include "base/portable.h"
 #include "base/sized.h"
+#include "base/text.h"
 
 #include <float.h>
 #include <inttypes.h>

@@ -4,7 +4,7 @@
 #ifndef GRADSYNC_MODEL_STAGING_H
 #define GRADSYNC_MODEL_STAGING_H
 
-#include "model/plan.h"
+#include "model/layout.h"
 
 #define GS_IN_PLACE UINT64_MAX
 

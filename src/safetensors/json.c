@@ -1,4 +1,4 @@
-#include "safetensors/json.h"
+#include "safetensors/safetensors.h"
 
 #include "base/text.h"
 

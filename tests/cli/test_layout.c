@@ -2,7 +2,6 @@
 
 #include "base/portable.h"
 #include "cli/layout/layout.h"
-#include "cli/layout/parse.h"
 
 #include <stdio.h>
 

@@ -1,5 +1,5 @@
 /* Tests the checker that `gradsync bench` and `gradsync check` rely on to find wrong elements. */
-#include "cli/measure/pattern.h"
+#include "cli/measure/measure.h"
 
 #include "base/dtype.h"
 

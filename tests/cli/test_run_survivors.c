@@ -1,7 +1,7 @@
 /* `gradsync run --min-ranks` and `--restarts`, with shell scripts as ranks. */
 #include "shell.h"
 
-#include "bootstrap/replacement.h"
+#include "bootstrap/bootstrap.h"
 
 #include <signal.h>
 #include <stdio.h>

@@ -3,7 +3,7 @@
  * usage: trainer signals | trainer locale MEMORY | trainer log MEMORY STATE */
 #include "base/log.h"
 #include "base/system.h"
-#include "cli/measure/methods.h"
+#include "cli/measure/measure.h"
 
 #include <fcntl.h>
 #include <locale.h>

@@ -18,7 +18,7 @@ set_tests_properties(control.threads PROPERTIES LABELS threads)
 set_tests_properties(control.channel control.threads PROPERTIES TIMEOUT 300)
 
 # Needs clang. It compiles the decoders itself, to instrument them.
-set(decoders base/sha256.c net/address.c bootstrap/hostlist.c bootstrap/id.c control/protocol.c)
+set(decoders base/checksum.c net/address.c bootstrap/hostlist.c bootstrap/handshake.c control/protocol.c)
 list(TRANSFORM decoders PREPEND ${PROJECT_SOURCE_DIR}/src/)
 add_executable(fuzz-control EXCLUDE_FROM_ALL fuzz.c ${decoders})
 target_link_libraries(fuzz-control PRIVATE gradsync_internal)

@@ -1,7 +1,6 @@
 #include "fuzz.h"
 
-#include "bootstrap/hostlist.h"
-#include "bootstrap/id.h"
+#include "bootstrap/bootstrap.h"
 #include "control/protocol.h"
 
 #include <stdlib.h>

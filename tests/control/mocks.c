@@ -1,7 +1,7 @@
 #include "mocks.h"
 
 #include "base/system.h"
-#include "net/address.h"
+#include "net/net.h"
 
 #include <errno.h>
 #include <ifaddrs.h>

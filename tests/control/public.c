@@ -1,6 +1,6 @@
 #include "public.h"
 
-#include "net/socket.h"
+#include "net/net.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 /* Comparing calls, confirming them, and the set-up collectives. */
 #include "job.h"
 
-#include "control/hub/state.h"
+#include "control/hub/hub.h"
 
 #include <fcntl.h>
 #include <stdlib.h>

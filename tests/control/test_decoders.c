@@ -1,9 +1,7 @@
 /* Digests, host lists, ids, messages and the handshake, on chosen and on mutated bytes. */
 #include "fuzz.h"
 
-#include "bootstrap/handshake.h"
-#include "bootstrap/hostlist.h"
-#include "bootstrap/id.h"
+#include "bootstrap/bootstrap.h"
 #include "control/protocol.h"
 
 #include <criterion/criterion.h>

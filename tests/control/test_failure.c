@@ -1,7 +1,7 @@
 /* Ranks that fail, die, stop or are late. */
 #include "job.h"
 
-#include "control/state.h"
+#include "control/internal.h"
 
 #include <fcntl.h>
 #include <math.h>

@@ -2,9 +2,8 @@
 #include "job.h"
 #include "mocks.h"
 
-#include "bootstrap/handshake.h"
-#include "bootstrap/id.h"
-#include "net/socket.h"
+#include "bootstrap/bootstrap.h"
+#include "net/net.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -2,10 +2,9 @@
 #include "job.h"
 #include "mocks.h"
 
-#include "bootstrap/connect.h"
-#include "bootstrap/launcher.h"
-#include "control/link.h"
-#include "net/socket.h"
+#include "bootstrap/bootstrap.h"
+#include "control/protocol.h"
+#include "net/net.h"
 
 #include <signal.h>
 #include <stdio.h>

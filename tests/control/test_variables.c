@@ -2,9 +2,8 @@
 #include "job.h"
 #include "mocks.h"
 
-#include "bootstrap/launcher.h"
-#include "bootstrap/launcher_table.h"
-#include "net/socket.h"
+#include "bootstrap/bootstrap.h"
+#include "net/net.h"
 
 #include <stdio.h>
 #include <stdlib.h>

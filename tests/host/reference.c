@@ -1,6 +1,6 @@
 #include "reference.h"
 
-#include "backend/host/kernels/processor.h"
+#include "backend/host/kernels/kernels.h"
 
 #include <criterion/criterion.h>
 #include <sys/mman.h>

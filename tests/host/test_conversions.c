@@ -1,7 +1,7 @@
 #include "reference.h"
 
 #include "backend/host/kernels/half.h"
-#include "backend/host/kernels/processor.h"
+#include "backend/host/kernels/kernels.h"
 
 #include <criterion/criterion.h>
 #include <fenv.h>

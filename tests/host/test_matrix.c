@@ -1,6 +1,6 @@
 #include "reference.h"
 
-#include "backend/host/kernels/matrix.h"
+#include "backend/host/kernels/kernels.h"
 
 #include <criterion/criterion.h>
 

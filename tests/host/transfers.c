@@ -1,7 +1,7 @@
 /* Every pattern over the channel, with ranks as threads. The sizes reach one round and many, and
  * the largest group has more ranks than a round has slices. */
-#include "backend/host/kernels/processor.h"
-#include "backend/host/transfer.h"
+#include "backend/host/host.h"
+#include "backend/host/kernels/kernels.h"
 #include "base/system.h"
 #include "model/layout.h"
 

@@ -34,6 +34,7 @@ if(TARGET CUDA::cudart_static)
 endif()
 
 add_executable(open_nccl open_nccl.c ${PROJECT_SOURCE_DIR}/src/backend/cuda/runtime/nccl_table.c)
+target_include_directories(open_nccl PRIVATE ${PROJECT_SOURCE_DIR}/cuda)
 target_link_libraries(open_nccl PRIVATE gradsync_private gradsync_nvidia_headers)
 
 add_executable(captures_register captures_register.c)

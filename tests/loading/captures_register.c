@@ -1,5 +1,5 @@
 /* Prints NCCL_GRAPH_REGISTER as the loaded library leaves it, and whether it relies on a 0. */
-#include "backend/graph_registration.h"
+#include "backend/backend.h"
 
 #include <stdio.h>
 #include <stdlib.h>

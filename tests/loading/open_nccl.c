@@ -1,6 +1,6 @@
 /* Fills the library's table of NCCL's functions, and prints the version and the file. This needs no
  * GPU, so it also works with NVIDIA's own libraries. */
-#include "backend/cuda/runtime/nccl_table.h"
+#include "backend/cuda/runtime/runtime.h"
 
 #include <stdio.h>
 

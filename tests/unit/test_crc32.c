@@ -1,4 +1,4 @@
-#include "base/crc32.h"
+#include "base/checksum.h"
 #include "fixture.h"
 
 static uint32_t bit_by_bit(const unsigned char *bytes, size_t size) {

@@ -1,4 +1,4 @@
-#include "core/reducer/extents.h"
+#include "core/reducer/reducer.h"
 #include "fixture.h"
 
 static const void *at(uintptr_t address) {

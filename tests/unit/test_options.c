@@ -1,5 +1,5 @@
 #include "fixture.h"
-#include "model/options.h"
+#include "model/layout.h"
 
 #include <math.h>
 

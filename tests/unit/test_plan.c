@@ -1,5 +1,5 @@
 #include "fixture.h"
-#include "model/plan.h"
+#include "model/layout.h"
 
 #include <stdio.h>
 

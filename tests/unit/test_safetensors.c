@@ -1,6 +1,5 @@
 #include "fixture.h"
-#include "safetensors/header.h"
-#include "safetensors/write.h"
+#include "safetensors/safetensors.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,15 +1,11 @@
 /* The CUDA backend's table. Each entry makes the rank's GPU current, and restores the caller's. */
-#include "backend/cuda/ops.h"
+#include "backend/cuda/comm/comm.h"
+#include "backend/cuda/reducer/exchanger.h"
+#include "backend/cuda_module.h"
 
-#include "backend/cuda/comm/borrowed.h"
-#include "backend/cuda/comm/collectives.h"
-#include "backend/cuda/comm/host_copy.h"
-#include "backend/cuda/comm/recovery.h"
-#include "backend/cuda/comm/registered.h"
-#include "backend/cuda/reducer/pipeline.h"
-#include "backend/cuda/reducer/prepare.h"
-#include "backend/cuda/reducer/replicas.h"
-#include "backend/cuda/reducer/step.h"
+#include <cuda_runtime_api.h>
+
+/* ---- The table ------------------------------------------------------------------------------- */
 
 #define RETURN_GUARDED(backend, kind, call)                                                        \
     gs_context_guard guard;                                                                        \
@@ -238,3 +234,12 @@ const gs_backend_ops gs_cuda_backend = {.probe = gs_device_probe,
                                         .take_failed_steps = gs_cuda_take_failed_steps,
                                         .move = gs_cuda_move,
                                         .restart = restart};
+
+/* ---- The module ------------------------------------------------------------------------------ */
+
+static int device_count(void) {
+    int count = 0;
+    return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
+const gs_cuda_module gradsync_cuda_module = {&gs_cuda_backend, device_count};

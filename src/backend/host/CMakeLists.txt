@@ -1,4 +1,4 @@
-set(kernels kernels/exact.c kernels/portable.c kernels/matrix.c)
+set(kernels kernels/portable.c kernels/matrix.c)
 target_sources(gradsync_internal PRIVATE ${kernels})
 add_source_directories(gradsync_internal .)
 

@@ -1,7 +1,6 @@
-#include "backend/host/channel.h"
+#include "backend/host/host.h"
 
-#include "backend/host/kernels/processor.h"
-#include "backend/host/memory.h"
+#include "backend/host/kernels/kernels.h"
 #include "base/system.h"
 
 #include <limits.h>

@@ -1,9 +1,9 @@
 /* A rank's post says that its tensors are ready, and its announcement that it has finished with
  * everybody's. Peers touch a rank's memory only between the two, while it is inside this transfer.
  */
-#include "backend/host/direct.h"
+#include "backend/host/exchanger.h"
 
-#include "backend/host/window.h"
+#include "backend/host/host.h"
 #include "model/layout.h"
 
 #include <stdatomic.h>

@@ -1,7 +1,7 @@
 /* A reducer's memory, and what it does between steps. */
 #include "backend/host/exchanger.h"
 
-#include "backend/host/kernels/processor.h"
+#include "backend/host/kernels/kernels.h"
 #include "base/dtype.h"
 
 #include <stdlib.h>

@@ -1,8 +1,27 @@
-/* One rank's part of a reducer on the host. */
+/* A reducer's part on the host. */
 #ifndef GRADSYNC_BACKEND_HOST_EXCHANGER_H
 #define GRADSYNC_BACKEND_HOST_EXCHANGER_H
 
-#include "backend/host/group.h"
+#include "backend/backend.h"
+#include "backend/host/host.h"
+
+/* ---- Direct transfers ------------------------------------------------------------------------ */
+
+/* The part of a transfer that lies in allocated memory, and so needs no ring. */
+
+/* The same on every rank. A wire of another type would have nowhere to lie. */
+static inline bool gs_goes_direct(const gs_conversion *conversion, const gs_span *span) {
+    return span->window && conversion->send.from == conversion->send.to;
+}
+
+/* Runs the transfer for the spans that go direct, and counts their elements. It takes one round of
+ * the channel, or none if there are no such elements. If it fails, it has cut the peers off. */
+gradsync_status gs_direct_run(gs_channel *channel, const gs_host_transfer *transfer,
+                              size_t *elements);
+
+/* ---- The exchanger --------------------------------------------------------------------------- */
+
+/* One rank's part of a reducer on the host. */
 
 typedef struct gs_host_exchanger {
     gs_exchanger base;
@@ -70,5 +89,41 @@ gradsync_status gs_host_checksums(gs_exchanger *exchanger, uint64_t *checksums,
                                   gradsync_stream stream);
 gradsync_status gs_host_copy_buffer(gs_exchanger *exchanger, void *buffer, void *host, size_t bytes,
                                     bool to_host);
+
+/* ---- Low rank -------------------------------------------------------------------------------- */
+
+/* The matrices of an exchange at low rank: PowerSGD (Vogels, Karimireddy and Jaggi, 2019). */
+
+/* Finds the factors of a bucket's matrices. It changes no tensor, residual or warm start. */
+gradsync_status gs_low_rank_reduce(gs_host_exchanger *exchanger, size_t bucket);
+/* Implements GS_STAGE_MEASURE_LOW_RANK. */
+gradsync_status gs_low_rank_measure(gs_host_exchanger *exchanger);
+/* Once the step is known to be applied: stores the results and what the next step needs. */
+void gs_low_rank_apply(const gs_host_exchanger *exchanger);
+
+/* ---- DiLoCo ---------------------------------------------------------------------------------- */
+
+/* DiLoCo on the host, as model/arithmetic.h defines it. */
+
+/* Stores this rank's weighted changes of a tensor in the accumulator, to be reduced there. */
+void gs_host_find_changes(const gs_host_exchanger *self, size_t id);
+/* Implements GS_STAGE_OUTER_STEP. */
+void gs_host_outer_step(const gs_host_exchanger *self);
+
+/* ---- Steps ----------------------------------------------------------------------------------- */
+
+/* The operations of gs_backend_ops that make a step. */
+
+gradsync_status gs_host_begin(gs_exchanger *exchanger, const gs_step_args *step);
+gradsync_status gs_host_send(gs_exchanger *exchanger, size_t bucket, bool finishing);
+gradsync_status gs_host_run_stage(gs_exchanger *exchanger, gs_stage stage, gradsync_stream stream);
+gradsync_status gs_host_complete_queued(gs_backend *backend);
+gradsync_status gs_host_await(gs_exchanger *exchanger, gs_index_range ids, gradsync_stream stream);
+void gs_host_drain(gs_backend *backend, gradsync_stream stream);
+gradsync_status gs_host_hold(gs_exchanger *exchanger, const gs_step_args *step,
+                             gradsync_stream stream);
+gradsync_status gs_host_clear_verdict(gs_exchanger *exchanger, gradsync_stream stream);
+void gs_host_outcome(const gs_exchanger *exchanger, gs_outcome *outcome, bool *used);
+gradsync_status gs_host_timeline(gs_exchanger *exchanger, gs_timeline *timeline);
 
 #endif

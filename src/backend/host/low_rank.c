@@ -1,6 +1,6 @@
-#include "backend/host/low_rank.h"
+#include "backend/host/exchanger.h"
 
-#include "backend/host/kernels/matrix.h"
+#include "backend/host/kernels/kernels.h"
 
 static float *factors(const gs_host_exchanger *self, gs_buffer_id id) {
     return gs_buffer_address(&self->base, id);

@@ -1,16 +1,102 @@
-#include "backend/host/memory.h"
-
+/* Memory that the ranks share. */
+#include "backend/host/host.h"
 #include "base/portable.h"
 #include "model/layout.h"
-#include "net/descriptor.h"
+#include "net/net.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
+#include <math.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+/* ---- Available memory ------------------------------------------------------------------------ */
+
+/* Returns the number that follows `key` at the start of a line, or else `otherwise`. */
+static double read_number(const char *directory, const char *name, const char *key,
+                          double otherwise) {
+    char path[PATH_MAX], line[128];
+    bool fits = snprintf(path, sizeof path, "%s/%s", directory, name) < (int)sizeof path;
+    FILE *file = fits ? fopen(path, "re") : NULL;
+    if (!file)
+        return otherwise;
+    double number = otherwise;
+    while (fgets(line, sizeof line, file)) {
+        if (strncmp(line, key, strlen(key)) != 0)
+            continue;
+        char *start = line + strlen(key), *end;
+        unsigned long long found = strtoull(start, &end, 10);
+        number = end > start ? (double)found : otherwise;
+    }
+    fclose(file);
+    return number;
+}
+
+/* The two versions of cgroups. Cached files are not counted as used, since they can be dropped. */
+static const struct cgroup_version {
+    const char *marker; /* stands before the path in /proc/self/cgroup */
+    const char *mount, *limit, *anonymous, *shared;
+} versions[] = {
+    {"0::", "/sys/fs/cgroup", "memory.max", "anon ", "shmem "},
+    {":memory:", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss ", "total_shmem "},
+};
+
+/* A cgroup is also bound by those above it, and a container sees its own at the mount point. */
+static double room_in_cgroup(const struct cgroup_version *version, const char *path) {
+    char directory[PATH_MAX];
+    double room = INFINITY;
+    if (snprintf(directory, sizeof directory, "%s%s/", version->mount, path) >= PATH_MAX)
+        return room;
+    while (strlen(directory) > strlen(version->mount)) {
+        *strrchr(directory, '/') = '\0';
+        double used = read_number(directory, "memory.stat", version->anonymous, 0) +
+                      read_number(directory, "memory.stat", version->shared, 0);
+        room = fmin(room, read_number(directory, version->limit, "", INFINITY) - used);
+    }
+    return fmax(room, 0);
+}
+
+static double room_in_cgroups(void) {
+    double room = INFINITY;
+    FILE *file = fopen("/proc/self/cgroup", "re");
+    if (!file)
+        return room;
+    for (char line[PATH_MAX]; fgets(line, sizeof line, file);) {
+        line[strcspn(line, "\n")] = '\0';
+        for (size_t i = 0; i < sizeof versions / sizeof *versions; i++) {
+            const char *marker = strstr(line, versions[i].marker);
+            if (marker)
+                room =
+                    fmin(room, room_in_cgroup(&versions[i], marker + strlen(versions[i].marker)));
+        }
+    }
+    fclose(file);
+    return room;
+}
+
+gradsync_status gs_require_room(size_t bytes, int ranks) {
+    double machine = 1024 * read_number("/proc", "meminfo", "MemAvailable:", INFINITY);
+    double cgroup = room_in_cgroups(), room = fmin(machine, cgroup);
+    if ((double)bytes * ranks <= room)
+        return GRADSYNC_OK;
+    return gs_error(GRADSYNC_ERR_MEMORY,
+                    "no room to allocate %zu bytes of shared memory for each of %d rank(s): %s "
+                    "only %.0f bytes",
+                    bytes, ranks,
+                    cgroup < machine
+                        ? "the memory limit of the container or job (its cgroup) leaves"
+                        : "the machine's available memory is",
+                    room);
+}
+
+/* ---- Shared memory --------------------------------------------------------------------------- */
 
 static gradsync_status fail(gs_control *control, const char *action, size_t bytes, int error) {
     bool no_room = error == ENOMEM || error == ENOSPC || error == EFBIG;
@@ -89,4 +175,98 @@ gradsync_status gs_shared_map(gs_control *control, size_t bytes, void **memory) 
 void gs_shared_unmap(void *memory, size_t bytes) {
     if (memory)
         munmap(memory, bytes);
+}
+
+/* ---- Allocated memory ------------------------------------------------------------------------ */
+
+static size_t page_bytes(void) {
+    return (size_t)sysconf(_SC_PAGESIZE);
+}
+
+/* The memory starts private, and stays so in a group that does not communicate. A forked child
+ * inherits it then, since such a group works there too. */
+gradsync_status gs_host_allocate(gs_backend *backend, size_t bytes, gs_allocation **allocation) {
+    (void)backend;
+    gs_window *window = malloc(sizeof *window);
+    if (!window)
+        return gs_out_of_memory("an allocation");
+    size_t stride = gs_round_up(bytes, page_bytes());
+    void *data = mmap(NULL, stride, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (data == MAP_FAILED) {
+        gs_set_error("cannot map %zu bytes of memory: %s", bytes, strerror(errno));
+        free(window);
+        return GRADSYNC_ERR_MEMORY;
+    }
+    *window = (gs_window){.base = {.data = data, .bytes = bytes}, .stride = stride};
+    *allocation = &window->base;
+    return GRADSYNC_OK;
+}
+
+static void unmap_peers(gs_window *window) {
+    gs_shared_unmap(window->copies, (size_t)window->ranks * window->stride);
+    gs_shared_unmap(window->spare, window->stride);
+    window->spare = window->copies = NULL;
+}
+
+/* The program's own mapping is replaced last, so that a failure leaves its contents intact. */
+static gradsync_status share(gs_window *window, gs_control *control, int descriptor, bool is_new) {
+    size_t stride = window->stride, at = (size_t)gs_control_membership(control)->rank * stride;
+    /* Each rank allocates its own copy, so that the pages lie near its processor. */
+    GS_TRY(gs_shared_allocate(control, descriptor, at, stride));
+    GS_TRY(gs_control_barrier(control));
+    void *copies = NULL, *own = window->base.data;
+    GS_TRY(gs_shared_map_part(control, descriptor, 0, (size_t)window->ranks * stride,
+                              MAP_SHARED | MAP_POPULATE, &copies));
+    window->copies = copies;
+    GS_TRY(gs_shared_map_part(control, descriptor, at, stride, MAP_PRIVATE, &window->spare));
+    if (!is_new)
+        memcpy(window->copies + at, own, stride);
+    return gs_shared_map_part(control, descriptor, at, stride,
+                              MAP_SHARED | MAP_POPULATE | MAP_FIXED, &own);
+}
+
+gradsync_status gs_window_attach(gs_window *window, const gs_channel *channel, bool is_new) {
+    unmap_peers(window);
+    window->ranks = channel->ranks;
+    if (is_new || channel->counters)
+        GS_TRY(gs_require_room(window->base.bytes, window->ranks));
+    if (!channel->counters)
+        return GRADSYNC_OK;
+    int descriptor;
+    gradsync_status status =
+        gs_shared_create(channel->control, (size_t)window->ranks * window->stride, &descriptor);
+    if (status == GRADSYNC_OK)
+        status = share(window, channel->control, descriptor, is_new);
+    gs_descriptor_close(&descriptor);
+    return status;
+}
+
+/* Writes a byte without changing it, even if another thread does. Clang would turn an atomic OR
+ * with 0 into a load. */
+static void rewrite(volatile atomic_uchar *byte) {
+    for (unsigned char seen = *byte; !atomic_compare_exchange_weak(byte, &seen, seen);) {
+    }
+}
+
+/* The file keeps its contents, because a peer that has not heard of the failure may still read
+ * them, and must not find other values there. */
+void gs_window_cut_off(gs_window *window) {
+    char *data = window->base.data;
+    size_t stride = window->stride;
+    if (!window->spare ||
+        mremap(window->spare, stride, stride, MREMAP_MAYMOVE | MREMAP_FIXED, data) == MAP_FAILED)
+        return;
+    window->spare = NULL;
+    /* A private page follows the file until it is first written. */
+    for (size_t at = 0, page = page_bytes(); at < stride; at += page)
+        rewrite((atomic_uchar *)(data + at));
+}
+
+void gs_host_deallocate(gs_backend *backend, gs_allocation *allocation) {
+    (void)backend;
+    gs_window *window = (gs_window *)allocation;
+    unmap_peers(window);
+    munmap(allocation->data, window->stride);
+    free(window);
 }

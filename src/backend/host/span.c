@@ -1,4 +1,4 @@
-#include "backend/host/span.h"
+#include "backend/host/host.h"
 
 enum {
     /* A chunk is cast, summed and squared while it is still in the first-level cache. */

@@ -1,6 +1,6 @@
-#include "backend/host/worker.h"
+#include "backend/host/host.h"
 
-#include "backend/host/kernels/processor.h"
+#include "backend/host/kernels/kernels.h"
 #include "base/trace.h"
 
 #define THREAD_NAME "gradsync-reduce"

@@ -1,10 +1,14 @@
-/* What the two modes of `gradsync bench` share: the settings, and the rows of the report. */
+/* The two modes of `gradsync bench`. */
 #ifndef GRADSYNC_CLI_BENCH_BENCH_H
 #define GRADSYNC_CLI_BENCH_BENCH_H
 
-#include "cli/common/report.h"
-#include "cli/layout/reducer_options.h"
-#include "cli/measure/case.h"
+#include "cli/common/common.h"
+#include "cli/layout/layout.h"
+#include "cli/measure/measure.h"
+
+/* ---- Settings and rows ----------------------------------------------------------------------- */
+
+/* What the two modes of `gradsync bench` share: the settings, and the rows of the report. */
 
 typedef enum bench_collective {
     BENCH_ALL_REDUCE,
@@ -39,5 +43,19 @@ enum {
  * BENCH_MAX_CELLS. Under gpusim, counts replace the row's last `timings` cells. */
 void bench_report_row(bench *self, cli_cell *cells, size_t count, size_t timings,
                       const cli_sample *sample);
+
+/* ---- Layouts --------------------------------------------------------------------------------- */
+
+/* Times whole steps on a model's gradients. The cases are interleaved, so that a change in the
+ * machine's load affects them all alike. */
+
+gradsync_status bench_layout(bench *self);
+
+/* ---- Sweeps ---------------------------------------------------------------------------------- */
+
+/* Times one collective over a range of sizes. Calls are timed back to back, each on a buffer of its
+ * own, so that every one of them can be checked afterwards. */
+
+gradsync_status bench_sweep(bench *options);
 
 #endif

@@ -1,6 +1,6 @@
-#include "cli/bench/layout_mode.h"
+#include "cli/bench/bench.h"
 
-#include "cli/common/message.h"
+#include "cli/common/common.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "cli/bench/sweep_mode.h"
+#include "cli/bench/bench.h"
 
 #include "base/portable.h"
 

@@ -2,10 +2,8 @@
 #include "base/library.h"
 #include "base/portable.h"
 #include "base/text.h"
-#include "cli/common/commands.h"
-#include "cli/common/message.h"
-#include "cli/measure/gpu.h"
-#include "cli/measure/methods.h"
+#include "cli/common/common.h"
+#include "cli/measure/measure.h"
 
 #include <stdio.h>
 #include <stdlib.h>

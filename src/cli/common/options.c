@@ -1,7 +1,6 @@
-#include "cli/common/options.h"
+#include "cli/common/common.h"
 
-#include "base/number.h"
-#include "cli/common/message.h"
+#include "base/text.h"
 
 #include <ctype.h>
 #include <math.h>

@@ -1,9 +1,96 @@
-/* Loads a layout: a shipped one, a user's table or a safetensors file. bench/layouts/README.md
- * describes the formats. A call that fails has set gradsync_last_error(). */
+/* Layouts: lists of a model's gradient tensors, and the files that hold them. */
 #ifndef GRADSYNC_CLI_LAYOUT_LAYOUT_H
 #define GRADSYNC_CLI_LAYOUT_LAYOUT_H
 
-#include "cli/layout/tensors.h"
+#include "cli/common/common.h"
+#include "safetensors/safetensors.h"
+
+#include <gradsync/gradsync.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdio.h>
+
+/* ---- The list -------------------------------------------------------------------------------- */
+
+/* A layout: the list of a model's gradient tensors. */
+
+typedef struct cli_tensor {
+    char *name;
+    size_t count;
+    size_t rows; /* the first of two or more dimensions, else 0 */
+    gradsync_dtype dtype;
+    size_t ready; /* the position at which backward finishes the gradient */
+    size_t line;  /* in the file, for messages */
+} cli_tensor;
+
+typedef struct cli_layout {
+    const char *name;
+    cli_tensor *tensors; /* in the order in which backward finishes them */
+    size_t num_tensors;
+    char ignored_columns[128]; /* their names, or empty */
+} cli_layout;
+
+/* Makes a synthetic layout whose tensors all have `count` elements. */
+void cli_layout_uniform(size_t tensors, size_t count, gradsync_dtype dtype, cli_layout *layout);
+void cli_layout_free(cli_layout *layout);
+
+size_t cli_layout_bytes(const cli_layout *layout);
+
+/* ---- Tables ---------------------------------------------------------------------------------- */
+
+/* Text tables as spreadsheets save them and people type them. A call that fails has set
+ * gradsync_last_error(). */
+
+enum {
+    CLI_MAX_COLUMNS = 64
+};
+
+/* Returns UTF-8 with '\n' for every kind of line ending and ' ' for no-break spaces, or NULL if the
+ * bytes are not text. The caller frees it. */
+char *cli_decode_text(const void *bytes, size_t size);
+
+typedef struct cli_row {
+    char *fields[CLI_MAX_COLUMNS]; /* unquoted and trimmed */
+    size_t count;                  /* up to the last that is not empty */
+} cli_row;
+
+/* Splits one line in place. A separator within quotes or brackets does not count, and ' ' stands
+ * for any run of blanks. */
+bool cli_split_row(char *line, char separator, cli_row *row);
+
+/* ---- Cells ----------------------------------------------------------------------------------- */
+
+/* Parses the values in a layout's cells. A call that fails has set gradsync_last_error(). */
+
+/* The limit for a tensor and for a whole layout. It keeps counts of bytes far from overflow. */
+#define CLI_MAX_ELEMENTS ((size_t)1 << 48)
+
+bool cli_parse_shape(const char *text, cli_tensor *tensor);
+bool cli_parse_ready(const char *text, cli_tensor *tensor);
+bool cli_parse_dtype(const char *text, cli_tensor *tensor);
+
+/* ---- Rows ------------------------------------------------------------------------------------ */
+
+/* Turns a text table into a layout: finds the header, reads the rows and sorts them. */
+
+/* `name` starts each error message. A call that fails has set gradsync_last_error(). */
+bool cli_layout_parse(const char *name, const void *bytes, size_t size, cli_layout *layout);
+
+/* ---- Safetensors files ----------------------------------------------------------------------- */
+
+/* Turns the header of a safetensors file into a layout. */
+
+/* Judges by the name, or else by the first bytes, of which the file has given `size`. */
+bool cli_is_safetensors(const char *name, const char prefix[GS_HEADER_PREFIX_BYTES], size_t size);
+/* Reads on from the prefix to the end of the header. A call that fails has set
+ * gradsync_last_error(). */
+bool cli_layout_read_safetensors(const char *name, const char prefix[GS_HEADER_PREFIX_BYTES],
+                                 FILE *file, cli_layout *layout);
+
+/* ---- Loading --------------------------------------------------------------------------------- */
+
+/* Loads a layout: a shipped one, a user's table or a safetensors file. bench/layouts/README.md
+ * describes the formats. A call that fails has set gradsync_last_error(). */
 
 /* `source` is a path, "-" for standard input, or the start of a shipped layout's name. */
 bool cli_layout_load(const char *source, cli_layout *layout);
@@ -18,5 +105,23 @@ typedef struct cli_shipped_layout {
 extern const cli_shipped_layout cli_shipped_layouts[];
 /* Returns the shipped layouts' names, separated by commas. */
 const char *cli_shipped_names(void);
+
+/* ---- Reducer options ------------------------------------------------------------------------- */
+
+/* The options that `plan` and `bench` share: a layout, and how its reducer is configured. */
+
+typedef struct cli_reducer_options {
+    gradsync_reducer_config config; /* complete once cli_reducer_options_resolve() has run */
+    gradsync_dtype dtype;           /* also set by that call */
+    const char *dtype_name;         /* NULL leaves a layout's own types */
+    int wire, low_rank;
+} cli_reducer_options;
+
+/* Returns the option table that fills `self`, which must start zeroed. */
+const cli_option *cli_reducer_options_table(cli_reducer_options *self);
+/* These two print a message and exit if an option or the layout is wrong. */
+void cli_reducer_options_resolve(cli_reducer_options *self);
+void cli_reducer_options_load_layout(const cli_reducer_options *self, const char *source,
+                                     cli_layout *layout);
 
 #endif

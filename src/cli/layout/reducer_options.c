@@ -1,8 +1,7 @@
-#include "cli/layout/reducer_options.h"
+#include "cli/layout/layout.h"
 
-#include "cli/common/message.h"
-#include "cli/layout/fields.h"
-#include "model/options.h"
+#include "cli/common/common.h"
+#include "model/layout.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "cli/measure/gpu.h"
+#include "cli/measure/measure.h"
 
 void cli_gpu_describe(int device, cli_gpu_facts *facts) {
     (void)device;

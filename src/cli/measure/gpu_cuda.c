@@ -1,4 +1,4 @@
-#include "cli/measure/gpu.h"
+#include "cli/measure/measure.h"
 
 #include "backend/cuda_module.h"
 

@@ -1,4 +1,4 @@
-#include "cli/measure/methods.h"
+#include "cli/measure/measure.h"
 
 #include "base/error.h"
 #include "base/portable.h"

@@ -1,8 +1,8 @@
-#include "cli/measure/pattern.h"
+#include "cli/measure/measure.h"
 
 #include "base/dtype.h"
 #include "base/portable.h"
-#include "cli/common/message.h"
+#include "cli/common/common.h"
 
 #include <math.h>
 #include <stdlib.h>

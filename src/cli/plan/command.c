@@ -1,12 +1,10 @@
 /* `gradsync plan`: draws a plan, or writes it as JSON. */
-#include "cli/plan/memory.h"
+#include "cli/plan/plan.h"
 
 #include "base/dtype.h"
 #include "base/portable.h"
-#include "cli/common/commands.h"
-#include "cli/common/message.h"
-#include "cli/common/report.h"
-#include "cli/layout/reducer_options.h"
+#include "cli/common/common.h"
+#include "cli/layout/layout.h"
 
 #include <math.h>
 

@@ -1,20 +1,177 @@
 /* `gradsync run`: reads the options and starts the job. */
-#include "base/number.h"
 #include "base/text.h"
-#include "cli/common/commands.h"
-#include "cli/common/message.h"
-#include "cli/common/options.h"
-#include "cli/run/environment.h"
-#include "cli/run/launcher.h"
+#include "bootstrap/bootstrap.h"
+#include "cli/common/common.h"
+#include "cli/run/run.h"
+#include "net/net.h"
 
 #include <errno.h>
 #include <limits.h>
+#include <netinet/in.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+/* ---- The environment ------------------------------------------------------------------------- */
+
+enum {
+    DEFAULT_PORT = 29500
+};
+
+static void set_number(const char *name, int value) {
+    char text[16];
+    snprintf(text, sizeof text, "%d", value);
+    setenv(name, text, 1);
+}
+
+static int pick_port(int *port) {
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_ANY)}};
+    socklen_t length = sizeof address;
+    int probe = socket(AF_INET, SOCK_STREAM, 0);
+    bool found = probe >= 0 && bind(probe, (struct sockaddr *)&address, length) == 0 &&
+                 getsockname(probe, (struct sockaddr *)&address, &length) == 0;
+    if (!found)
+        cli_say("cannot find a free port: %s; name one with --address", strerror(errno));
+    if (probe >= 0)
+        close(probe);
+    *port = ntohs(address.sin_port);
+    return found ? 0 : CLI_FAILED;
+}
+
+/* Takes HOST, HOST:PORT, an IPv6 address, or one in brackets with or without a port. */
+static bool split_address(const char *address, char *host, size_t capacity, int *port) {
+    bool bracketed = *address == '[';
+    bool bare_ipv6 = !bracketed && strchr(address, ':') != strrchr(address, ':');
+    const char *start = address + bracketed;
+    size_t length = strcspn(start, bracketed ? "]" : bare_ipv6 ? "" : ":");
+    if (length == 0 || length >= capacity || (bracketed && !start[length]))
+        return false;
+    snprintf(host, capacity, "%.*s", (int)length, start);
+    const char *rest = start + length + bracketed;
+    return !strpbrk(host, " /") &&
+           (!*rest || (*rest == ':' && gs_parse_integer(rest + 1, 1, 65535, port)));
+}
+
+static bool is_loopback(const char *host) {
+    gs_address literal;
+    return gs_address_parse(host, &literal) && gs_address_is_loopback(&literal);
+}
+
+static int set_address(const run_cluster *where) {
+    char host[256] = "127.0.0.1";
+    int port = where->nodes > 1 ? DEFAULT_PORT : 0;
+    if (where->address && !split_address(where->address, host, sizeof host, &port))
+        return cli_fail(CLI_USAGE,
+                        "--address needs HOST or HOST:PORT, with a port from 1 to 65535, not '%s'",
+                        where->address);
+    if (where->nodes > 1 && is_loopback(host))
+        cli_say("note: no other machine can join at %s; machine 0 also needs the address that the "
+                "others use",
+                host);
+    if (port == 0 && pick_port(&port) != 0)
+        return CLI_FAILED;
+    setenv("MASTER_ADDR", host, 1);
+    set_number("MASTER_PORT", port);
+    return 0;
+}
+
+static int set_token(const run_cluster *where) {
+    unsigned char secret[16];
+    char token[2 * sizeof secret + 1];
+    if (gs_read_variable("GRADSYNC_TOKEN", token, sizeof token))
+        return 0;
+    if (where->nodes > 1)
+        return cli_fail(CLI_USAGE, "a job on several machines needs a secret: set GRADSYNC_TOKEN "
+                                   "to the same value on each, such as the output of "
+                                   "'openssl rand -hex 16'");
+    if (getentropy(secret, sizeof secret) != 0)
+        return cli_fail(CLI_FAILED, "cannot make the job's secret: %s", strerror(errno));
+    for (size_t i = 0; i < sizeof secret; i++)
+        snprintf(token + 2 * i, 3, "%02x", secret[i]);
+    setenv("GRADSYNC_TOKEN", token, 1);
+    return 0;
+}
+
+static int check_cluster(const run_cluster *where, int ranks) {
+    if (where->nodes > 1 && where->node_rank < 0)
+        return cli_fail(CLI_USAGE, "--nodes %d needs --node-rank, from 0 to %d", where->nodes,
+                        where->nodes - 1);
+    if (where->node_rank >= where->nodes)
+        return cli_fail(CLI_USAGE, "--node-rank %d must be less than --nodes, which is %d",
+                        where->node_rank, where->nodes);
+    if (where->nodes > 1 && !where->address)
+        return cli_fail(CLI_USAGE, "--nodes %d needs --address, the host with --node-rank 0",
+                        where->nodes);
+    if (where->nodes * ranks > GRADSYNC_MAX_RANKS)
+        return cli_fail(CLI_USAGE, "%d machines of %d ranks exceed the limit of %d ranks",
+                        where->nodes, ranks, GRADSYNC_MAX_RANKS);
+    return 0;
+}
+
+static int set_variables(const run_cluster *where, int ranks) {
+    set_number("WORLD_SIZE", where->nodes * ranks);
+    set_number("LOCAL_WORLD_SIZE", ranks);
+    /* Inherited from an enclosing torchrun, this would send the ranks to a store at our port. */
+    unsetenv("TORCHELASTIC_USE_AGENT_STORE");
+    unsetenv(GS_REPLACEMENT_VARIABLE);
+    unsetenv("GRADSYNC_LAUNCHER"); /* it was meant for a launcher around this one */
+    /* Otherwise NCCL listens on a public interface even when no rank is elsewhere. */
+    if (where->nodes == 1)
+        setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+    int status = set_address(where);
+    return status ? status : set_token(where);
+}
+
+/* Describes a sign that this command is one of several that were meant to form a single job. */
+static bool find_outer_job(char *sign, size_t capacity) {
+    /* Kubeflow and Kubernetes' indexed jobs set these, and leave the ranks to a launcher. */
+    static const struct {
+        const char *name;
+        int alone;
+    } counts[] = {{"PET_NNODES", 1}, {"NODE_RANK", 0}, {"JOB_COMPLETION_INDEX", 0}};
+    char value[GS_HOST_SIZE];
+    gs_launch outer;
+    /* An error still leaves the size. */
+    (void)gs_launch_find(&outer);
+    snprintf(sign, capacity, "the environment describes a job of %d processes", outer.size);
+    if (outer.size > 1)
+        return true;
+    for (size_t i = 0; i < sizeof counts / sizeof *counts; i++) {
+        int count;
+        if (gs_read_variable(counts[i].name, value, sizeof value) &&
+            gs_parse_integer(value, counts[i].alone + 1, INT_MAX, &count)) {
+            snprintf(sign, capacity, "%s is %d", counts[i].name, count);
+            return true;
+        }
+    }
+    /* Scripts for one machine often name it, so only another host is a sign. */
+    char own[GS_HOST_SIZE] = "";
+    gethostname(own, sizeof own - 1);
+    if (!gs_read_variable("MASTER_ADDR", value, sizeof value) || is_loopback(value))
+        return false;
+    snprintf(sign, capacity, "MASTER_ADDR is %s", value);
+    return strcmp(value, own) != 0;
+}
+
+int run_set_environment(run_cluster where, int ranks) {
+    char sign[GS_HOST_SIZE + 32];
+    if (where.nodes < 0 && where.node_rank < 0 && find_outer_job(sign, sizeof sign))
+        cli_say(
+            "warning: %s, but this command starts a separate job on this machine alone. For one "
+            "job on several machines, pass --nodes, --node-rank and --address, or start the "
+            "program without 'gradsync run'. If separate jobs are meant, pass --nodes 1",
+            sign);
+    where.nodes = where.nodes < 0 ? 1 : where.nodes;
+    int status = check_cluster(&where, ranks);
+    return status ? status : set_variables(&where, ranks);
+}
+
+/* ---- The command ----------------------------------------------------------------------------- */
 
 enum {
     GRACE_S = 30,

@@ -1,7 +1,7 @@
-#include "cli/run/relay.h"
+#include "cli/run/run.h"
 
 #include "base/system.h"
-#include "cli/common/message.h"
+#include "cli/common/common.h"
 
 #include <errno.h>
 #include <fcntl.h>

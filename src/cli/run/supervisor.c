@@ -1,12 +1,8 @@
-#include "cli/run/supervisor.h"
+#include "cli/run/run.h"
 
 #include "base/system.h"
-#include "cli/common/message.h"
-#include "cli/run/processes.h"
-#include "cli/run/ranks.h"
-#include "cli/run/relay.h"
-#include "cli/run/script.h"
-#include "net/socket.h"
+#include "cli/common/common.h"
+#include "net/net.h"
 
 #include <errno.h>
 #include <math.h>

@@ -1,6 +1,6 @@
-#include "control/hub/compare.h"
+#include "control/hub/hub.h"
 
-#include "control/failure_text.h"
+#include "control/internal.h"
 
 #include <inttypes.h>
 

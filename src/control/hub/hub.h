@@ -1,10 +1,83 @@
-/* The hub on rank 0, which holds a link to every rank: its life, and its share of the event loop.
- */
+/* The hub on rank 0, which holds a link to every rank. */
 #ifndef GRADSYNC_CONTROL_HUB_HUB_H
 #define GRADSYNC_CONTROL_HUB_HUB_H
 
-#include "bootstrap/roster.h"
-#include "control/hub/state.h"
+#include "bootstrap/bootstrap.h"
+#include "control/internal.h"
+
+/* ---- The data -------------------------------------------------------------------------------- */
+
+/* The hub's data: rank 0's view of all ranks. The control channel's lock guards it. */
+
+typedef struct gs_peer {
+    gs_identity identity;
+    int local_rank;
+    bool has_joined;
+
+    /* What the rank has sent. */
+    gs_rank_status status;
+    gs_arrival arrival;
+    bool has_proposed;
+
+    uint64_t agreed;         /* this many of its calls equal the reference */
+    uint64_t queries_polled; /* this many of its queries have been through a status poll */
+
+    /* What the hub has sent. */
+    gs_hub_status sent_status;
+    bool was_welcomed, was_sent_failure, was_given_descriptor;
+    uint64_t queries_answered, final_calls_sent;
+    uint64_t released; /* this many set-up collectives are complete for the rank */
+    size_t bytes_sent; /* of the open broadcast */
+
+    gs_link link;
+} gs_peer;
+
+typedef struct gs_hub {
+    /* The parts of rank 0's own gs_control that the hub works with. */
+    const gs_membership *membership;
+    const gs_poller *poller;
+    const gs_call_log *calls;
+    gs_setup *setup;
+    const gs_failure_state *own_failure;
+
+    int size;
+    int machines; /* 0 until all ranks have joined */
+    int last_calls_descriptor;
+    const char *advice_for_absent;
+    bool is_due;          /* there is work that should not wait for the next tick */
+    gs_hub_status status; /* the fields that are the same for all ranks */
+    uint64_t open_setup;  /* the latest set-up collective that all ranks have arrived at */
+    double poll_deadline; /* 0 unless a status poll is under way */
+    gs_strbuf awaited;    /* the awaited ranks, as the last status poll found them */
+    gs_proposal proposal; /* becomes the first failure when the status poll ends */
+    gs_failure first_failure;
+    gs_peer peers[];
+} gs_hub;
+
+static inline bool gs_hub_has_failed(const gs_hub *hub) {
+    return hub->first_failure.status != GRADSYNC_OK;
+}
+
+/* Records the group's first failure. Later ones are ignored. */
+static inline void gs_hub_fail(gs_hub *hub, const gs_failure *failure) {
+    if (!gs_hub_has_failed(hub))
+        hub->first_failure = *failure;
+}
+
+/* Makes the control thread serve the hub without waiting for a tick. */
+static inline void gs_hub_serve_soon(gs_hub *hub) {
+    hub->is_due = true;
+    gs_poller_wake(hub->poller);
+}
+
+static inline bool gs_peer_has_left(const gs_peer *peer) {
+    return peer->status.flags & GS_REPORT_LEFT;
+}
+
+/* ---- Serving the links ----------------------------------------------------------------------- */
+
+/* The hub on rank 0, which holds a link to every rank: its life, and its share of the event loop.
+ */
 
 /* Sets `control->hub`, which must be closed and freed even if this fails. */
 gradsync_status gs_hub_create(gs_control *control, const gs_rendezvous *rendezvous);
@@ -24,5 +97,36 @@ bool gs_hub_can_leave(const gs_hub *hub);
 /* Sends the other ranks rank 0's final calls, and then closes their links. */
 void gs_hub_leave(gs_hub *hub);
 bool gs_hub_has_others(const gs_hub *hub);
+
+/* ---- Sending --------------------------------------------------------------------------------- */
+
+/* What the hub sends to each rank. */
+
+/* Sends all that is pending for the rank. A status that is not urgent waits for a tick. */
+void gs_hub_send(gs_hub *hub, int rank, bool is_tick);
+
+/* ---- Comparing calls ------------------------------------------------------------------------- */
+
+/* The hub compares every rank's calls with a reference: the longest run that any rank has
+ * reported. Equal hashes confirm a whole run at once, so the calls themselves are fetched only if
+ * the reference lacks them or a difference must be found. */
+
+/* Compares the calls of one report. */
+void gs_compare_calls(gs_hub *hub, int rank, const gs_calls *calls, size_t count);
+/* Updates the hub's status, fails the group if a rank has gone beyond one that left, and opens the
+ * set-up collective that all ranks have arrived at. */
+void gs_compare_ranks(gs_hub *hub);
+
+/* ---- The status poll ------------------------------------------------------------------------- */
+
+/* Before the hub names a rank as a cause, it asks every rank for its status. The poll finds ranks
+ * that are stopped or behind, and lets a death be reported in place of the errors that it caused.
+ */
+
+/* Takes a rank's proposal. One that may have its cause on another rank waits for a poll. */
+void gs_status_poll_propose(gs_hub *hub, const gs_failure_message *failure);
+/* Starts a poll if a rank has asked which ranks are awaited, or ends one that is complete or late.
+ */
+void gs_status_poll_serve(gs_hub *hub);
 
 #endif

@@ -1,6 +1,6 @@
-#include "control/hub/status_poll.h"
+#include "control/hub/hub.h"
 
-#include "control/failure_text.h"
+#include "control/internal.h"
 
 enum {
     RANKS_NAMED = 8

@@ -1,4 +1,4 @@
-#include "core/group/agreement.h"
+#include "core/group/group.h"
 
 #include "base/portable.h"
 

@@ -1,7 +1,6 @@
-#include "core/group/allocations.h"
+#include "core/group/group.h"
 
 #include "base/log.h"
-#include "core/group/operation.h"
 
 gradsync_status gs_allocation_find(const gradsync_group *group, const void *data, size_t bytes,
                                    gs_allocation **found) {

@@ -1,11 +1,166 @@
-#include "core/group/create.h"
-
-#include "bootstrap/id.h"
-#include "bootstrap/launcher.h"
-#include "core/group/allocations.h"
-#include "core/group/job.h"
+/* Making and destroying groups and their generations. */
+#include "base/log.h"
+#include "base/sized.h"
+#include "base/text.h"
+#include "bootstrap/bootstrap.h"
+#include "core/group/group.h"
+#include "net/net.h"
 
 #include <stdlib.h>
+
+/* ---- Settings -------------------------------------------------------------------------------- */
+
+static const double default_timeout_s = 600;
+
+static gradsync_status resolve_timeout(double *timeout_s) {
+    char text[64];
+    if (!(*timeout_s >= 0))
+        return gs_error(GRADSYNC_ERR_ARGUMENT,
+                        "timeout_s is %g; it must be positive, INFINITY, or 0 for the default",
+                        *timeout_s);
+    if (*timeout_s > 0)
+        return GRADSYNC_OK;
+    *timeout_s = default_timeout_s;
+    if (!gs_read_variable("GRADSYNC_TIMEOUT", text, sizeof text))
+        return GRADSYNC_OK;
+    if (!gs_parse_duration(text, timeout_s) || *timeout_s == 0)
+        return gs_error(
+            GRADSYNC_ERR_ARGUMENT,
+            "GRADSYNC_TIMEOUT is \"%s\"; use a time above 0, such as " GS_DURATION_EXAMPLES, text);
+    return GRADSYNC_OK;
+}
+
+static gradsync_status read_profile_setting(bool *profile) {
+    char text[64];
+    *profile = false;
+    if (gs_read_variable("GRADSYNC_PROFILE", text, sizeof text) && !gs_parse_boolean(text, profile))
+        return gs_error(GRADSYNC_ERR_ARGUMENT, "GRADSYNC_PROFILE is \"%s\"; use 1 or 0", text);
+    return GRADSYNC_OK;
+}
+
+static gradsync_status resolve_min_workers(gs_settings *settings) {
+    int *min_workers = &settings->config.min_workers;
+    char text[64];
+    if (*min_workers < 0)
+        return gs_error(GRADSYNC_ERR_ARGUMENT,
+                        "min_workers is %d; it must be positive, or 0 for the default",
+                        *min_workers);
+    settings->min_workers_is_default = *min_workers == 0;
+    if (*min_workers == 0 && gs_read_variable("GRADSYNC_MIN_WORKERS", text, sizeof text) &&
+        !gs_parse_integer(text, 0, GRADSYNC_MAX_RANKS, min_workers))
+        return gs_error(
+            GRADSYNC_ERR_ARGUMENT,
+            "GRADSYNC_MIN_WORKERS is \"%s\"; use a number of ranks, or 0 for no recovery", text);
+    return GRADSYNC_OK;
+}
+
+gradsync_status gs_settings_read(const gradsync_group_config *config, gradsync_group **group,
+                                 gs_settings *settings) {
+    if (!group)
+        return gs_error(GRADSYNC_ERR_ARGUMENT, "the pointer that receives the group is NULL");
+    *group = NULL;
+    *settings = (gs_settings){0};
+    GS_TRY(gs_read_config("gradsync_group_config", config, &settings->config,
+                          sizeof settings->config));
+    if ((unsigned)settings->config.memory > GRADSYNC_MEMORY_HOST)
+        return gs_error(GRADSYNC_ERR_ARGUMENT, "memory is %d, which is no gradsync_memory",
+                        (int)settings->config.memory);
+    settings->ops = gs_backend_for(settings->config.memory);
+    if (!settings->ops)
+        return gs_error(GRADSYNC_ERR_UNSUPPORTED,
+                        "this gradsync was built without CUDA, so it has no GPU; set memory to "
+                        "GRADSYNC_MEMORY_HOST");
+    GS_TRY(resolve_timeout(&settings->config.timeout_s));
+    GS_TRY(read_profile_setting(&settings->profile));
+    GS_TRY(resolve_min_workers(settings));
+    return gs_log_check_setting();
+}
+
+gradsync_status gs_settings_probe(gs_settings *settings, int needed_devices) {
+    settings->probed = settings->ops->probe ? settings->ops->probe(needed_devices) : GRADSYNC_OK;
+    if (settings->probed != GRADSYNC_OK)
+        gs_save_error(settings->probe_message);
+    return settings->probed;
+}
+
+gradsync_status gs_settings_probe_result(const gs_settings *settings) {
+    return settings->probed == GRADSYNC_OK
+               ? GRADSYNC_OK
+               : gs_error(settings->probed, "%s", settings->probe_message);
+}
+
+/* ---- Generations ----------------------------------------------------------------------------- */
+
+static void describe_setting(const void *context, size_t index, char *text, size_t capacity) {
+    const gs_settings *settings = context;
+    const char *memory = settings->config.memory == GRADSYNC_MEMORY_HOST
+                             ? "memory = GRADSYNC_MEMORY_HOST"
+                             : "memory = GRADSYNC_MEMORY_CUDA";
+    const char *profile = settings->profile ? "GRADSYNC_PROFILE = 1" : "GRADSYNC_PROFILE = 0";
+    *stpncpy(text, index == 0 ? memory : profile, capacity - 1) = '\0';
+}
+
+static gradsync_status open_backend(const gs_settings *settings, gs_generation *generation) {
+    const gs_membership *membership = &generation->membership;
+    gs_backend_request request = {settings->ops,
+                                  generation->control,
+                                  generation->communicates,
+                                  settings->config.min_workers > 0,
+                                  -1,
+                                  settings->parent,
+                                  settings->parent ? settings->parent : settings->same_device_as};
+    GS_TRY(gs_settings_probe_result(settings));
+    GS_TRY(gs_require_agreement(generation->control, "the group", 2, describe_setting, settings));
+    if (settings->config.memory == GRADSYNC_MEMORY_HOST && membership->machines > 1)
+        return gs_error(GRADSYNC_ERR_UNSUPPORTED,
+                        "a group with GRADSYNC_MEMORY_HOST must be on one machine, and this one "
+                        "spans %d",
+                        membership->machines);
+    bool by_rank = settings->choose_by_rank && (membership->size > 1 || membership->local_rank > 0);
+    if (request.same_device_as)
+        request.device = request.same_device_as->device;
+    else if (settings->ops->choose_device)
+        GS_TRY(
+            settings->ops->choose_device(by_rank ? membership->local_rank : -1, &request.device));
+    return settings->ops->open(&request, &generation->backend);
+}
+
+static void close_parts(const gs_generation *generation) {
+    if (generation->backend)
+        generation->backend->ops->close(generation->backend);
+    gs_control_destroy(generation->control);
+}
+
+gradsync_status gs_generation_open(const gs_settings *settings, gs_control *control,
+                                   gs_generation **generation) {
+    gs_generation draft = {.control = control, .membership = *gs_control_membership(control)};
+    draft.communicates = draft.membership.size > 1 || settings->config.no_passthrough;
+    gs_control_set_interrupt(control, gs_interrupt_of(settings));
+    gs_generation *opened = malloc(sizeof *opened);
+    gradsync_status status =
+        opened ? open_backend(settings, &draft) : gs_out_of_memory("the group");
+    if (status != GRADSYNC_OK) {
+        status = gs_propagate_failure(control, status);
+        char message[GS_MESSAGE_SIZE];
+        gs_save_error(message);
+        close_parts(&draft);
+        free(opened);
+        return gs_error(status, "%s", message);
+    }
+    gs_log(GS_LOG_INFO, gs_own_job_rank(control),
+           "joined a group of %d on %d machine(s), with device %d", draft.membership.size,
+           draft.membership.machines, draft.backend->device);
+    *opened = draft;
+    *generation = opened;
+    return GRADSYNC_OK;
+}
+
+void gs_generation_close(gs_generation *generation) {
+    close_parts(generation);
+    free(generation);
+}
+
+/* ---- Creating and destroying ----------------------------------------------------------------- */
 
 /* A rank without a device still joins, to tell the others why, but does not wait long for them. */
 static const double no_device_timeout_s = 5;
@@ -154,4 +309,53 @@ void gradsync_group_destroy(gradsync_group *group) {
     }
     gs_generation_close(group->generation);
     free(group);
+}
+
+/* ---- From a communicator --------------------------------------------------------------------- */
+
+/* gradsync_group_from_nccl(): the program's communicator passes an id, and the ranks join by it. */
+
+/* One all-reduce with MAX gives every rank rank 0's id, and the range of the machines' ids. */
+typedef struct greeting {
+    gradsync_id id;
+    uint64_t machine, inverted_machine;
+} greeting;
+
+static gradsync_status pass_id(const gs_settings *settings, struct ncclComm *comm, int rank,
+                               int size, gradsync_id *id) {
+    uint64_t machine = gs_machine_id();
+    greeting all = {.machine = machine, .inverted_machine = ~machine};
+    if (rank == 0)
+        GS_TRY(gs_control_create_id(size == 1, &all.id));
+    gs_interrupt interrupt = gs_interrupt_of(settings);
+    gs_set_joining_interrupt(&interrupt);
+    gradsync_status status = size == 1 ? GRADSYNC_OK
+                                       : settings->ops->max_over_nccl(comm, &all, sizeof all,
+                                                                      settings->config.timeout_s);
+    gs_set_joining_interrupt(NULL);
+    /* On one machine nothing need listen on the network. */
+    *id = all.machine == ~all.inverted_machine ? gs_control_confine_id(&all.id) : all.id;
+    return status == GRADSYNC_OK ? status
+                                 : gs_error(status, "rank %d: %s", rank, gradsync_last_error());
+}
+
+gradsync_status gradsync_group_from_nccl(struct ncclComm *comm, const gradsync_group_config *config,
+                                         gradsync_group **group) {
+    gs_settings settings;
+    GS_TRY(gs_settings_read(config, group, &settings));
+    if (!comm)
+        return gs_error(GRADSYNC_ERR_ARGUMENT, "comm is NULL");
+    /* The id passes through the GPU, whatever memory the group is for. */
+    settings.ops = gs_backend_for(GRADSYNC_MEMORY_CUDA);
+    if (!settings.ops)
+        return gs_error(GRADSYNC_ERR_UNSUPPORTED,
+                        "this gradsync was built without CUDA, so it cannot use NCCL");
+    GS_TRY(gs_settings_probe(&settings, 1));
+    int rank, size, device;
+    gradsync_id id;
+    GS_TRY(settings.ops->describe_nccl(comm, &rank, &size, &device));
+    GS_TRY(gs_check_num_workers(size));
+    GS_TRY(settings.ops->choose_device(device, &device));
+    GS_TRY(pass_id(&settings, comm, rank, size, &id));
+    return gradsync_group_from_id(&id, rank, size, config, group);
 }

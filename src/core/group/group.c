@@ -1,7 +1,11 @@
-/* A group once it exists: queries, failure, and the checks that its calls share. */
+/* A group once it exists: queries, failure, and the order of its operations. */
 #include "core/group/group.h"
-
 #include "base/dtype.h"
+#include "base/log.h"
+
+/* ---- Queries and checks ---------------------------------------------------------------------- */
+
+/* A group once it exists: queries, failure, and the checks that its calls share. */
 
 int gradsync_rank(const gradsync_group *group) {
     return group ? gs_membership_of(group)->rank : -1;
@@ -93,4 +97,121 @@ gradsync_status gs_group_wait(const gradsync_group *group) {
     if (backend->ops->wait)
         GS_TRY(gs_group_propagate(group, backend->ops->wait(backend)));
     return gs_control_status(gs_control_of(group));
+}
+
+/* ---- Calls from any thread ------------------------------------------------------------------- */
+
+/* The calls that any thread may make at any time, also while a recovery changes the generation. */
+
+gradsync_status gradsync_group_status(const gradsync_group *group) {
+    if (!group)
+        return gs_group_check(group);
+    gradsync_status status = gs_control_status(gs_group_hold_control(group));
+    gs_group_release_control(group);
+    return status;
+}
+
+void gradsync_group_abort(gradsync_group *group, const char *reason) {
+    if (!group)
+        return;
+    if (!reason)
+        reason = "no reason given";
+    if (group->job)
+        gs_job_record_abort(group->job, reason);
+    gs_control_abort(gs_group_hold_control(group), reason);
+    gs_group_release_control(group);
+}
+
+/* ---- Operations ------------------------------------------------------------------------------ */
+
+/* NULL for 0. */
+static gs_allocation *allocation_numbered(const gradsync_group *group, uint64_t number) {
+    gs_allocation *each = number ? group->allocations : NULL;
+    while (each && each->number != number)
+        each = each->next;
+    return each;
+}
+
+gradsync_status gs_operation_check_capture(const gradsync_group *group, const char *call,
+                                           bool captured) {
+    const gs_operation *open = group->open_operation;
+    if (!open || open->captured == captured)
+        return GRADSYNC_OK;
+    return gs_error(GRADSYNC_ERR_ORDER,
+                    "%s is %s a graph capture, but the step under way %s; call "
+                    "gradsync_reducer_finish first",
+                    call, captured ? "in" : "outside", captured ? "is not" : "is being captured");
+}
+
+gradsync_status gs_operation_issue(const gradsync_group *group, gs_call call,
+                                   gs_logged_call *logged) {
+    const gs_operation *open = group->open_operation;
+    call.after_buckets = open ? open->sent_buckets : 0;
+    /* The call is logged first, so that a difference is found even if the flush waits for ever. */
+    uint64_t hash = gs_control_enter(gs_control_of(group), &call);
+    gs_control_take_turns(gs_control_of(group), 1);
+    if (logged)
+        *logged = (gs_logged_call){.call = call, .hash = hash};
+    gs_backend *backend = gs_backend_of(group);
+    bool is_queued = call.kind == GS_CALL_EXCHANGE || call.kind == GS_CALL_PREFETCH;
+    if (backend->ops->complete_queued)
+        return is_queued ? GRADSYNC_OK : backend->ops->complete_queued(backend);
+    if (!open || open->sent_buckets == 0)
+        return GRADSYNC_OK;
+    return backend->ops->run_stage(open->exchanger, GS_STAGE_FLUSH, NULL);
+}
+
+gradsync_status gs_operation_run_collective(const gradsync_group *group, gs_call call, void *data,
+                                            gradsync_stream stream) {
+    gs_backend *backend = gs_backend_of(group);
+    gs_logged_call logged;
+    gradsync_status status = gs_operation_issue(group, call, &logged);
+    logged.allocation = allocation_numbered(group, call.allocation);
+    if (status == GRADSYNC_OK)
+        status = backend->ops->collective(backend, &logged, data, stream);
+    return gs_group_propagate_and_drain(group, status, stream);
+}
+
+/* ---- Interleaving ---------------------------------------------------------------------------- */
+
+/* A backend without streams reduces each group's buckets on a thread of its own. */
+static bool shares_device(const gradsync_group *group) {
+    return gs_control_has_family(gs_control_of(group)) && gs_backend_of(group)->ops->follow &&
+           gs_membership_of(group)->size > 1;
+}
+
+static bool is_observed(const gs_interleaving *self, const gradsync_group *group) {
+    return shares_device(group) && self->compared_at != group->splits;
+}
+
+/* The signature counts the related groups' turns that follow each number of buckets. Turns before
+ * the first bucket are left out, since one replica may evaluate by itself between steps. */
+bool gs_interleaving_holds(gs_interleaving *self, const gradsync_group *group,
+                           const size_t *unreported, size_t num_buckets) {
+    if (!is_observed(self, group))
+        return shares_device(group) && self->ranks_differ;
+    size_t before = self->complete_buckets;
+    while (self->complete_buckets < num_buckets && unreported[self->complete_buckets] == 0)
+        self->complete_buckets++;
+    uint64_t turns = gs_control_take_turns(gs_control_of(group), self->complete_buckets - before);
+    if (before > 0)
+        self->signature += (turns - self->related_turns) * gs_mix(1, before);
+    self->related_turns = turns;
+    return true;
+}
+
+gradsync_status gs_interleaving_compare(gs_interleaving *self, const gradsync_group *group) {
+    if (!is_observed(self, group))
+        return GRADSYNC_OK;
+    const gs_membership *membership = gs_membership_of(group);
+    uint64_t own = gs_mix(1, self->signature), sum = own;
+    *self = (gs_interleaving){.compared_at = group->splits};
+    GS_TRY(gs_control_sum(gs_control_of(group), &sum));
+    self->ranks_differ = !gs_calls_match(sum, own, membership->size);
+    if (self->ranks_differ && membership->rank == 0)
+        gs_log(GS_LOG_WARN, gs_job_rank(membership, 0),
+               "the ranks fill a reducer's buckets at different points among other groups' "
+               "collectives, so the buckets will wait for finish; to overlap them, report the "
+               "same tensors between the same collectives on every rank");
+    return GRADSYNC_OK;
 }

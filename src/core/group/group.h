@@ -2,9 +2,59 @@
 #ifndef GRADSYNC_CORE_GROUP_GROUP_H
 #define GRADSYNC_CORE_GROUP_GROUP_H
 
-#include "core/group/generation.h"
+#include "backend/backend.h"
+#include "control/control.h"
+#include "membership/membership.h"
 
 #include <stdatomic.h>
+
+/* ---- Settings -------------------------------------------------------------------------------- */
+
+/* What a group is made from: its config, the GRADSYNC_ variables, and whether there is a device. */
+
+typedef struct gs_settings {
+    gradsync_group_config config; /* with the defaults filled in */
+    const gs_backend_ops *ops;
+    gs_backend *parent; /* for a part, which stays on its device */
+    bool profile;
+    bool choose_by_rank;              /* the rank's device follows from its local rank */
+    const gs_backend *same_device_as; /* if set, no device is chosen */
+    bool min_workers_is_default;      /* it comes from GRADSYNC_MIN_WORKERS */
+    gradsync_status probed;           /* whether there is a device, and if not, why */
+    char probe_message[GS_MESSAGE_SIZE];
+} gs_settings;
+
+static inline gs_interrupt gs_interrupt_of(const gs_settings *settings) {
+    return (gs_interrupt){.interrupted = settings->config.interrupted,
+                          .context = settings->config.interrupt_context};
+}
+
+/* Also checks the pointer that will receive the group, and clears it. */
+gradsync_status gs_settings_read(const gradsync_group_config *config, gradsync_group **group,
+                                 gs_settings *settings);
+/* Looks for devices, and remembers the result. It must precede any other use of `ops`. */
+gradsync_status gs_settings_probe(gs_settings *settings, int needed_devices);
+/* Gives the probe's status and message again. */
+gradsync_status gs_settings_probe_result(const gs_settings *settings);
+
+/* ---- Generations ----------------------------------------------------------------------------- */
+
+/* One set of a group's members, with their control channel and their backend. A generation never
+ * changes: to change the members, a group makes another one. */
+
+typedef struct gs_generation {
+    gs_control *control;
+    gs_backend *backend;
+    gs_membership membership;
+    bool communicates; /* false on one rank, unless no_passthrough is set */
+} gs_generation;
+
+/* Collective. Takes over the control channel, and destroys it on failure. */
+gradsync_status gs_generation_open(const gs_settings *settings, gs_control *control,
+                                   gs_generation **generation);
+void gs_generation_close(gs_generation *generation);
+
+/* ---- The group ------------------------------------------------------------------------------- */
 
 /* The handle that a program holds. Whatever depends on the members is in the generation. */
 struct gradsync_group {
@@ -83,5 +133,178 @@ static inline gradsync_status gs_group_is_capturing(const gradsync_group *group,
 gradsync_status gs_group_check_not_captured(const gradsync_group *group);
 /* Blocks until this rank's queued work is done, or the group fails. */
 gradsync_status gs_group_wait(const gradsync_group *group);
+
+/* ---- Elastic groups -------------------------------------------------------------------------- */
+
+/* The part of a group with min_workers that outlasts its generations. */
+
+typedef enum gs_abort_stage {
+    GS_NOT_ABORTED,
+    GS_ABORT_BEGUN,
+    GS_ABORT_RECORDED
+} gs_abort_stage;
+
+typedef struct gs_job {
+    gradsync_group *group;
+    gs_agent *agent;
+    gs_settings settings;
+    int seats;
+    gs_place place;        /* in the present generation */
+    bool has_whole_state;  /* false for a newcomer, and while tensors are being overwritten */
+    uint64_t lost, joined; /* the place's totals when a recovery last succeeded */
+    /* An abort that meets a generation which has failed already must end the recovery instead. */
+    _Atomic gs_abort_stage abort_stage;
+    char abort_reason[512];
+} gs_job;
+
+/* Collective. Starts the job, or, if it is running, gives a newcomer a control channel for itself
+ * alone. The caller sets `group`, or leaves the job if this fails. */
+gradsync_status gs_job_join(const gs_settings *settings, const gs_rendezvous *rendezvous,
+                            double timeout_s, gs_job **joined, gs_control **control);
+/* Takes NULL. */
+void gs_job_leave(gs_job *job);
+
+/* Waits until the next generation is decided. */
+gradsync_status gs_job_regroup(gradsync_group *group, gs_place *place);
+/* Collective. Opens that generation, and puts it in the group. The caller closes the old one. */
+gradsync_status gs_job_enter(gradsync_group *group, const gs_place *place, gs_generation **old);
+
+/* Safe in a signal handler. */
+void gs_job_record_abort(gs_job *job, const char *reason);
+/* ABORTED once that has been called. */
+gradsync_status gs_job_check_abort(const gs_job *job);
+/* Ends a recovery's waits at the program's interrupt, or at such an abort. */
+gs_interrupt gs_job_interrupt(gs_job *job);
+
+/* ---- Ranks in one process -------------------------------------------------------------------- */
+
+/* The ranks of one gradsync_group_for_threads(), or of one of its parts. One thread may destroy
+ * them in turn. A backend's teardown may wait for the other ranks', so only the last one waits for
+ * any. */
+
+/* Adds the group to the ranks that joined with this id. */
+gradsync_status gs_siblings_join(gradsync_group *group, const gradsync_id *id);
+/* Starts the group's teardown. The last sibling completes everyone's, and frees the groups. */
+void gs_siblings_close(gradsync_group *group);
+
+/* ---- Creating and destroying ----------------------------------------------------------------- */
+
+/* Making and destroying groups. */
+
+gradsync_status gs_check_num_workers(int num_workers);
+/* Collective. Makes a group of the ranks that have joined `control`, which it takes over. */
+gradsync_status gs_group_create(const gs_settings *settings, gs_control *control,
+                                gradsync_group **group);
+
+/* ---- Operations ------------------------------------------------------------------------------ */
+
+/* The order of a group's operations. Every rank must issue the same transfers in the same order, so
+ * every collective call is issued here. An operation that spans several calls, as a step does,
+ * stays open meanwhile. A call that comes in between goes behind the buckets that have been sent,
+ * and the ranks compare that position as part of the call. */
+
+typedef struct gs_operation {
+    gs_exchanger *exchanger; /* set before its first bucket is sent */
+    size_t sent_buckets;
+    bool captured;
+} gs_operation;
+
+/* Refuses `call` if it would be captured apart from the open step. `captured` is false for a call
+ * that blocks. */
+gradsync_status gs_operation_check_capture(const gradsync_group *group, const char *call,
+                                           bool captured);
+/* Gives `call` its place in the order, and logs it with the control channel. `logged` may be NULL.
+ */
+gradsync_status gs_operation_issue(const gradsync_group *group, gs_call call,
+                                   gs_logged_call *logged);
+/* Issues and runs a plain collective whose arguments have been checked. */
+gradsync_status gs_operation_run_collective(const gradsync_group *group, gs_call call, void *data,
+                                            gradsync_stream stream);
+
+/* ---- Comparing the ranks --------------------------------------------------------------------- */
+
+/* Finding the first thing on which the ranks differ. Both calls are collective and block. */
+
+typedef struct gs_difference {
+    uint64_t index;
+    int64_t rank; /* the lowest that differs from rank 0 there; -1 if all agree */
+} gs_difference;
+
+/* Lists may differ in length only if an earlier item says so. */
+gradsync_status gs_find_difference(gs_control *control, const uint64_t *items, size_t count,
+                                   gs_difference *difference);
+
+typedef void gs_describer(const void *context, size_t index, char *text, size_t capacity);
+
+/* Fails the group with MISMATCH, quoting both texts, unless all ranks describe every item alike. */
+gradsync_status gs_require_agreement(gs_control *control, const char *subject, size_t count,
+                                     gs_describer *describe, const void *context);
+
+/* ---- Allocated memory ------------------------------------------------------------------------ */
+
+/* The memory that a group has given out. */
+
+/* Finds the allocation that holds `data`, or NULL. It is ARGUMENT if `bytes` reach out of one or
+ * into one, with a message for gs_prefix_error(). */
+gradsync_status gs_allocation_find(const gradsync_group *group, const void *data, size_t bytes,
+                                   gs_allocation **found);
+/* The allocation that holds this byte, or NULL. */
+gs_allocation *gs_allocation_at(const gradsync_group *group, const void *byte);
+/* Numbers the allocations from 1 again, since a newcomer has not made those that others have freed.
+ */
+void gs_allocations_renumber(gradsync_group *group);
+/* Collective, once the members have changed and compared their allocations. Shares or registers
+ * each anew, keeping its address and contents. */
+gradsync_status gs_allocations_attach(gradsync_group *group);
+void gs_allocations_free(gradsync_group *group);
+
+/* ---- Lists of tensors ------------------------------------------------------------------------ */
+
+/* A caller's array of gradsync_tensor, checked and brought to this version's struct. */
+
+/* Names, shapes and data stay the caller's. */
+typedef struct gs_tensor_list {
+    gradsync_tensor *of;
+    size_t count;
+} gs_tensor_list;
+
+/* Not collective. Free the list even if this fails. */
+gradsync_status gs_tensor_list_read(const gradsync_group *group, const gradsync_tensor *tensors,
+                                    size_t num_tensors, gs_tensor_list *list);
+void gs_tensor_list_free(gs_tensor_list *list);
+
+/* A gs_describer for the list's count + 1 items: its length, and all of each tensor but `data`. */
+void gs_tensor_list_describe(const void *list, size_t index, char *text, size_t capacity);
+/* Collective. Fails the group with MISMATCH unless all ranks have the same list. */
+gradsync_status gs_tensor_list_compare(gs_control *control, const char *subject,
+                                       const gs_tensor_list *list);
+
+/* The bytes of the whole tensor that a rank holds at `data`. */
+gs_byte_range gs_part_of_rank(const gradsync_tensor *tensor, int rank, int ranks);
+
+/* ---- Interleaving ---------------------------------------------------------------------------- */
+
+/* Whether a reducer's buckets may leave between the collectives of related groups.
+ *
+ * On a GPU, related groups' transfers run in the order of their issue. Ranks may report tensors in
+ * any order, so a bucket could come before another group's collective on one rank and after it on
+ * another, which can deadlock. The first exchange after a split therefore holds its buckets until
+ * finish, and notes where each would have left. Later ones overlap only if the ranks agreed. */
+
+/* Starts zeroed. Zero it again when the buckets change. */
+typedef struct gs_interleaving {
+    uint64_t compared_at; /* the group's count of splits at the last comparison */
+    bool ranks_differ;
+    /* Of the exchange that is being observed. */
+    size_t complete_buckets;
+    uint64_t related_turns, signature;
+} gs_interleaving;
+
+/* Notes the leading buckets that have no unreported tensor, and says whether they must be held. */
+bool gs_interleaving_holds(gs_interleaving *self, const gradsync_group *group,
+                           const size_t *unreported, size_t num_buckets);
+/* Collective, once all of an exchange's buckets are sent. If it was observed, this blocks until all
+ * ranks' hosts have come as far. */
+gradsync_status gs_interleaving_compare(gs_interleaving *self, const gradsync_group *group);
 
 #endif

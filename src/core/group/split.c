@@ -1,9 +1,8 @@
 /* gradsync_group_split(). The parent's control channel passes an id for each part, with which the
  * part's ranks then join like any other group's. */
-#include "base/number.h"
-#include "core/group/create.h"
-#include "core/group/operation.h"
-#include "net/address.h"
+#include "base/text.h"
+#include "core/group/group.h"
+#include "net/net.h"
 
 #include <stdlib.h>
 

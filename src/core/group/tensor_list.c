@@ -1,9 +1,7 @@
-#include "core/group/tensor_list.h"
+#include "core/group/group.h"
 
 #include "base/dtype.h"
-#include "base/shape.h"
 #include "base/sized.h"
-#include "core/group/agreement.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,10 +1,7 @@
-#include "core/recovery/reducers.h"
+#include "core/recovery/recovery.h"
 
 #include "base/trace.h"
-#include "core/reducer/commit.h"
-#include "core/reducer/replicas.h"
-#include "core/reducer/state.h"
-#include "core/reducer/tensors.h"
+#include "core/reducer/reducer.h"
 
 /* The state starts with the group's count of commits. Each reducer's part is this, and its ids in
  * the order of its buckets. */

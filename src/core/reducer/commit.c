@@ -1,10 +1,8 @@
-#include "core/reducer/commit.h"
+#include "core/reducer/reducer.h"
 
 #include "base/log.h"
-#include "core/group/agreement.h"
-#include "core/group/allocations.h"
-#include "core/reducer/model_group.h"
-#include "model/options.h"
+#include "core/group/group.h"
+#include "model/layout.h"
 
 #include <inttypes.h>
 #include <stdio.h>

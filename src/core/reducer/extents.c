@@ -3,7 +3,7 @@
  * neither does adding a range next to the one before, which is how allocators tend to hand them
  * out.
  */
-#include "core/reducer/extents.h"
+#include "core/reducer/reducer.h"
 
 #include "base/portable.h"
 

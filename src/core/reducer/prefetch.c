@@ -1,6 +1,5 @@
 /* Gathering some tensors while the program computes, and waiting for a tensor's own transfers. */
-#include "core/reducer/commit.h"
-#include "core/reducer/tensors.h"
+#include "core/reducer/reducer.h"
 
 static gradsync_status check_capture(const gradsync_reducer *reducer, const char *call,
                                      gradsync_stream stream, bool *captured) {

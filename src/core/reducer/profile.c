@@ -1,7 +1,7 @@
-#include "core/reducer/profile.h"
+#include "core/reducer/reducer.h"
 
+#include "base/error.h"
 #include "base/log.h"
-#include "base/strbuf.h"
 #include "core/group/group.h"
 
 #include <inttypes.h>

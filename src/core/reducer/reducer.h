@@ -2,10 +2,71 @@
 #ifndef GRADSYNC_CORE_REDUCER_REDUCER_H
 #define GRADSYNC_CORE_REDUCER_REDUCER_H
 
-#include "core/group/interleaving.h"
-#include "core/group/operation.h"
-#include "core/reducer/extents.h"
-#include "core/reducer/profile.h"
+#include "backend/backend.h"
+#include "core/group/group.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* ---- Address ranges -------------------------------------------------------------------------- */
+
+/* A set of address ranges that do not overlap, at most one per tensor id. It never allocates, so
+ * that steps may change it. */
+
+typedef struct gs_extent {
+    uintptr_t begin, end; /* end is 0 while the id is not in the set */
+    /* Links are id + 1, or 0. Side 0 has the lower addresses. */
+    uint32_t parent, child[2], neighbour[2];
+    uint32_t priority;
+} gs_extent;
+
+/* The owner supplies zeroed nodes, by id. */
+typedef struct gs_extents {
+    gs_extent *nodes;
+    uint32_t root;
+    uint32_t recent; /* a search looks next to this node first */
+} gs_extents;
+
+static inline bool gs_extents_contain(const gs_extents *set, size_t id) {
+    return set->nodes[id].end != 0;
+}
+
+bool gs_extents_find_overlap(const gs_extents *set, const void *data, size_t bytes, size_t *id);
+/* The range is not empty. Returns false, and changes nothing, if it overlaps one in the set. */
+bool gs_extents_insert(gs_extents *set, size_t id, const void *data, size_t bytes,
+                       size_t *overlapped);
+/* Does nothing if the id is not in the set. */
+void gs_extents_remove(gs_extents *set, size_t id);
+
+/* ---- The profile ----------------------------------------------------------------------------- */
+
+/* With GRADSYNC_PROFILE=1: where the time of a reducer's exchanges goes. */
+
+/* Starts zeroed, and then reports nothing. Times are sums over the exchanges. */
+typedef struct gs_profile {
+    uint64_t exchanges;
+    size_t num_buckets;
+    int ranks;
+    double complete, backward_ended;
+    gs_bucket_times *buckets, *latest_buckets;
+    double *exposed, *latest_exposed; /* by rank */
+} gs_profile;
+
+gradsync_status gs_profile_restart(gs_profile *profile, size_t num_buckets, int ranks);
+void gs_profile_destroy(gs_profile *profile);
+
+/* Collective; waits for the exchange that was just finished. */
+gradsync_status gs_profile_add_exchange(gs_profile *profile, gradsync_group *group,
+                                        gs_exchanger *exchanger);
+
+void gs_profile_fill_stats(const gs_profile *profile, gradsync_stats *stats);
+void gs_profile_fill_bucket(const gs_profile *profile, size_t index, gradsync_bucket *bucket);
+/* Draws the timeline on standard error. */
+void gs_profile_print(const gs_profile *profile, const gs_plan *plan, uint64_t reducer,
+                      const gs_membership *membership);
+
+/* ---- The reducer ----------------------------------------------------------------------------- */
 
 typedef enum gs_exchange_choice {
     GS_EXCHANGE_WHEN_DUE,
@@ -152,5 +213,64 @@ static inline gradsync_status gs_reducer_check_ids(const gradsync_reducer *reduc
 }
 
 gradsync_status gs_reducer_check_bucket(const gradsync_reducer *reducer, size_t index);
+
+/* ---- Tensors --------------------------------------------------------------------------------- */
+
+/* The register of a reducer's tensors: their names, shapes and addresses. */
+
+/* Checks that tensors about to be used are bound, and overlap neither each other nor one that this
+ * step has reported and not released. Overlapping any other tensor is fine: its address may be out
+ * of date. */
+gradsync_status gs_reducer_claim(gradsync_reducer *reducer, size_t first_id, size_t count);
+
+/* The same for their separate shards, if the reducer has any. */
+gradsync_status gs_reducer_claim_shards(gradsync_reducer *reducer, size_t first_id, size_t count);
+
+/* ---- Committing ------------------------------------------------------------------------------ */
+
+/* Committing a reducer, and planning its buckets anew. */
+
+/* Creates the reducer's exchanger, unless it has one. */
+gradsync_status gs_reducer_prepare(gradsync_reducer *reducer);
+
+/* A gs_describer of a reducer's options and tensors, on which the ranks must agree. */
+void gs_reducer_describe(const void *context, size_t index, char *text, size_t capacity);
+size_t gs_reducer_num_items(const gradsync_reducer *reducer);
+
+/* Frees what a failed commit has left, so that it can be made again. */
+void gs_reducer_undo_commit(gradsync_reducer *reducer);
+/* Collective, with no work queued. Plans the buckets in this order for the layout's ranks, which
+ * may have changed, and clears what steps have left behind. */
+gradsync_status gs_reducer_restart(gradsync_reducer *reducer, const size_t *order);
+
+/* ---- Counters and settings ------------------------------------------------------------------- */
+
+/* A reducer's counters and settings: what callers set between steps, and what they can ask. */
+
+/* The reducer's state, with graph replays counted in. */
+gs_sync_state gs_reducer_current_state(const gradsync_reducer *reducer);
+/* Starts a new period between exchanges at the current step. */
+void gs_reducer_drop_pending(gradsync_reducer *reducer);
+gradsync_status gs_check_weight(double weight);
+gradsync_status gs_check_loss_scale(double scale);
+
+/* Counts that many replays of a captured step in `state`. */
+void gs_count_replays(const gradsync_reducer *reducer, uint64_t replays, gs_sync_state *state);
+
+/* ---- Between steps --------------------------------------------------------------------------- */
+
+/* Between steps: broadcasting, gathering, comparing and copying a reducer's tensors. */
+
+/* Makes the tensors, which must be claimed, DiLoCo's outer weights, behind the work on `stream`. */
+gradsync_status gs_reducer_start_outer(gradsync_reducer *reducer, gradsync_stream stream);
+
+/* ---- The model group ------------------------------------------------------------------------- */
+
+/* A reducer's calls on its model_group: the ranks that hold the other parts of the model. */
+
+/* Collective over the model_group, if there is one. Checks that the parts will decide alike. */
+gradsync_status gs_model_group_commit(gradsync_reducer *reducer);
+/* Gives the open step's sum its place among the model_group's calls. */
+gradsync_status gs_model_group_issue_step(gradsync_reducer *reducer);
 
 #endif

@@ -1,8 +1,6 @@
-#include "core/reducer/replicas.h"
+#include "core/reducer/reducer.h"
 
-#include "core/group/agreement.h"
-#include "core/reducer/commit.h"
-#include "core/reducer/tensors.h"
+#include "core/group/group.h"
 
 #include <stdlib.h>
 

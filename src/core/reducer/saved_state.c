@@ -1,8 +1,8 @@
 /* Saving and loading a reducer's state. docs/state-format.md describes the bytes. */
-#include "base/crc32.h"
+#include "base/checksum.h"
 #include "base/dtype.h"
-#include "base/strbuf.h"
-#include "core/reducer/state.h"
+#include "base/error.h"
+#include "core/reducer/reducer.h"
 
 #include <inttypes.h>
 

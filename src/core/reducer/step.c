@@ -1,9 +1,6 @@
 /* A step: tensors are reported, buckets leave in the planned order, and finish ends it. */
 #include "base/trace.h"
-#include "core/reducer/commit.h"
-#include "core/reducer/model_group.h"
-#include "core/reducer/state.h"
-#include "core/reducer/tensors.h"
+#include "core/reducer/reducer.h"
 
 #include <inttypes.h>
 

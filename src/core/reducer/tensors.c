@@ -1,9 +1,8 @@
-#include "core/reducer/tensors.h"
+#include "core/reducer/reducer.h"
 
 #include "base/sized.h"
-#include "core/group/allocations.h"
-#include "core/reducer/state.h"
-#include "model/options.h"
+#include "core/group/group.h"
+#include "model/layout.h"
 
 #include <inttypes.h>
 #include <search.h>
@@ -195,7 +194,8 @@ static void **address_of(const gradsync_reducer *reducer, size_t id, bool is_sha
     return is_shard ? &reducer->sources[id].shard : &reducer->sources[id].data;
 }
 
-static gradsync_status bind(gradsync_reducer *reducer, size_t id, bool is_shard, void *data) {
+static gradsync_status bind_tensor(gradsync_reducer *reducer, size_t id, bool is_shard,
+                                   void *data) {
     GS_TRY(gs_reducer_check_id(reducer, id));
     const gs_tensor *tensor = &reducer->layout.tensors[id];
     if (reducer->marks[id].reported)
@@ -224,7 +224,7 @@ static gradsync_status bind(gradsync_reducer *reducer, size_t id, bool is_shard,
 
 gradsync_status gradsync_reducer_bind(gradsync_reducer *reducer, size_t id, void *data) {
     GS_TRY(gs_reducer_check(reducer));
-    return bind(reducer, id, false, data);
+    return bind_tensor(reducer, id, false, data);
 }
 
 gradsync_status gradsync_reducer_bind_shard(gradsync_reducer *reducer, size_t id, void *shard) {
@@ -232,7 +232,7 @@ gradsync_status gradsync_reducer_bind_shard(gradsync_reducer *reducer, size_t id
     if (!reducer->layout.options.separate_shards)
         return gs_error(GRADSYNC_ERR_UNSUPPORTED,
                         "bind_shard needs a reducer with separate_shards");
-    return bind(reducer, id, true, shard);
+    return bind_tensor(reducer, id, true, shard);
 }
 
 /* Whether the memory of this node is taken, while the tensors `ids` are about to be used. */

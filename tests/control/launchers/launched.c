@@ -2,8 +2,8 @@
  *
  * usage: launched host|cuda [forever | die-at-first | recover | id FILE RANK SIZE]
  * JOB is a number that the ranks of one job share. */
-#include "bootstrap/replacement.h"
-#include "cli/measure/gpu.h"
+#include "bootstrap/bootstrap.h"
+#include "cli/measure/measure.h"
 
 #include <signal.h>
 #include <stdio.h>

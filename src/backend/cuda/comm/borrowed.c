@@ -1,10 +1,9 @@
 /* A call on a blocking communicator has no deadline, so the collective runs on a thread that the
  * caller can abandon. The program may then abort its communicator, so the thread makes no further
  * call on it. NCCL may still use the buffer and the stream, which are therefore never freed. */
-#include "backend/cuda/comm/borrowed.h"
+#include "backend/cuda/comm/comm.h"
 
-#include "backend/cuda/runtime/device.h"
-#include "backend/cuda/runtime/nccl_table.h"
+#include "backend/cuda/runtime/runtime.h"
 #include "base/system.h"
 
 #include <stdatomic.h>

@@ -1,4 +1,4 @@
-#include "backend/cuda/comm/collectives.h"
+#include "backend/cuda/comm/comm.h"
 
 #include "base/dtype.h"
 

@@ -1,10 +1,54 @@
-#include "backend/cuda/comm/group.h"
-
+/* One rank of a group on GPUs: opening, closing and recovering it. */
+#include "backend/cuda/comm/comm.h"
+#include "backend/cuda/runtime/runtime.h"
+#include "base/log.h"
 #include "base/system.h"
-#include "net/descriptor.h"
+#include "base/text.h"
+#include "net/net.h"
 
 #include <stdlib.h>
 #include <time.h>
+
+/* ---- Hazards --------------------------------------------------------------------------------- */
+
+enum {
+    MAX_DEVICES = 256
+};
+
+/* Reads the variable as NCCL does [misc/param.cc]. */
+static long long read_parameter(const char *name, long long unset) {
+    char value[32];
+    return gs_read_variable(name, value, sizeof value) ? strtoll(value, NULL, 0) : unset;
+}
+
+void gs_nccl_check_variables(const gs_membership *membership) {
+    /* The variable overrides the config, and a thread that blocks inside NCCL cannot be aborted. */
+    if (read_parameter("NCCL_COMM_BLOCKING", 0) == 1)
+        gs_log(GS_LOG_WARN, gs_job_rank(membership, membership->rank),
+               "NCCL_COMM_BLOCKING is 1, so a lost rank can hang this one; unset it to be safe");
+}
+
+gradsync_status gs_nccl_count_communicator(gs_control *control, atomic_int **counter) {
+    const gs_membership *membership = gs_control_membership(control);
+    static atomic_int communicators[MAX_DEVICES];
+    int device = 0;
+    *counter = NULL;
+    GS_CUDA(cudaGetDevice(&device));
+    /* A single rank's collectives wait for nobody. */
+    if (membership->size == 1 || device >= MAX_DEVICES)
+        return GRADSYNC_OK;
+    *counter = &communicators[device];
+    if (atomic_fetch_add(*counter, 1) > 0 && !gs_control_is_part(control) &&
+        !read_parameter("NCCL_LAUNCH_ORDER_IMPLICIT", 0))
+        gs_log(GS_LOG_WARN, membership->rank,
+               "a second group communicates on GPU %d, and collectives of two groups that overlap "
+               "can deadlock; make it with gradsync_group_split, let one group's work end before "
+               "the other's begins, or set NCCL_LAUNCH_ORDER_IMPLICIT=1",
+               device);
+    return GRADSYNC_OK;
+}
+
+/* ---- The group ------------------------------------------------------------------------------- */
 
 static atomic_int connected_ranks; /* in this process */
 
@@ -188,4 +232,92 @@ void gs_cuda_close(gs_backend *backend) {
     } else {
         dismantle_and_free(group);
     }
+}
+
+/* ---- Copies ---------------------------------------------------------------------------------- */
+
+/* A copy of pageable memory may block the host until its stream gets to it, with no deadline. So
+ * the wait comes first, and the copy goes on a stream that waits for nothing. */
+gradsync_status gs_cuda_copy(gs_cuda_group *group, void *device, void *host, size_t bytes,
+                             bool to_host, cudaStream_t stream) {
+    gs_streams *streams = &group->streams;
+    gs_stream_operation operation;
+    GS_TRY(gs_streams_open_behind(streams, stream, streams->flatten, false, &operation));
+    GS_TRY(gs_streams_close(&operation, streams->flatten, streams->flatten));
+    GS_TRY(gs_streams_await(streams));
+    if (bytes == 0)
+        return GRADSYNC_OK;
+    GS_CUDA(cudaMemcpyAsync(to_host ? host : device, to_host ? device : host, bytes,
+                            to_host ? cudaMemcpyDeviceToHost : cudaMemcpyHostToDevice,
+                            streams->setup));
+    return GS_CUDA_STATUS(cudaStreamSynchronize(streams->setup));
+}
+
+gradsync_status gs_cuda_scratch(gs_cuda_group *group, void **scratch) {
+    if (!group->scratch)
+        GS_TRY(gs_device_allocate(&group->scratch, GS_SCRATCH_BYTES, "passing host data"));
+    *scratch = group->scratch;
+    return GRADSYNC_OK;
+}
+
+/* ---- Recovery -------------------------------------------------------------------------------- */
+
+typedef struct idle_wait {
+    gs_control *control;
+    gs_interrupt *interrupt;
+    double started;
+} idle_wait;
+
+static gradsync_status pause_for(const idle_wait *wait, const char *awaited) {
+    int rank = gs_control_membership(wait->control)->rank;
+    double timeout_s = gs_control_timeout(wait->control);
+    if (gs_interrupt_is_requested(wait->interrupt))
+        return gs_error(GRADSYNC_ERR_ABORTED, GS_INTERRUPTED_TEXT, rank);
+    if (gs_running_time() > wait->started + timeout_s)
+        return gs_error(GRADSYNC_ERR_TIMEOUT, "rank %d timed out after %g s waiting for %s", rank,
+                        timeout_s, awaited);
+    gs_sleep(2e-4);
+    return GRADSYNC_OK;
+}
+
+gradsync_status gs_cuda_await_idle(gs_cuda_group *group, gs_interrupt *interrupt,
+                                   cudaStream_t stream) {
+    const gs_streams *streams = &group->streams;
+    idle_wait wait = {group->base.control, interrupt, gs_running_time()};
+    /* The abort waits for each queued launch, and for graphs. It need end only if NCCL is still
+     * launching, since nothing else says when NCCL lets go of its stream. */
+    while (group->comm.is_launching && !gs_watchdog_has_aborted(&group->watchdog))
+        GS_TRY(pause_for(&wait, "NCCL's abort; destroy the graphs that captured the group, and "
+                                "call recover again"));
+    cudaStream_t all[] = {streams->flatten, streams->nccl, streams->unflatten, stream};
+    for (size_t i = 0; i < sizeof all / sizeof(cudaStream_t); i++) {
+        cudaError_t state;
+        while ((state = cudaStreamQuery(all[i])) == cudaErrorNotReady)
+            GS_TRY(
+                pause_for(&wait, "its GPU to finish the work that was queued before the failure"));
+        GS_TRY(gs_cuda_status(state, "cudaStreamQuery"));
+    }
+    return GRADSYNC_OK;
+}
+
+gradsync_status gs_cuda_array_checksums(gs_cuda_group *group, const gs_array *arrays, size_t count,
+                                        uint64_t *checksums) {
+    cudaStream_t stream = group->streams.setup;
+    void *sums;
+    GS_CUDA(gs_preload_array_checksum());
+    GS_TRY(gs_cuda_scratch(group, &sums));
+    for (size_t first = 0, batch; first < count; first += batch) {
+        batch = gs_min(count - first, GS_SCRATCH_BYTES / sizeof *checksums);
+        GS_CUDA(cudaMemsetAsync(sums, 0, batch * sizeof *checksums, stream));
+        for (size_t i = 0; i < batch; i++) {
+            const gs_array *array = &arrays[first + i];
+            if (array->count > 0)
+                GS_CUDA(gs_launch_array_checksum(array->data, array->count, array->element_bytes,
+                                                 (uint64_t *)sums + i, stream));
+        }
+        GS_CUDA(cudaMemcpyAsync(checksums + first, sums, batch * sizeof *checksums,
+                                cudaMemcpyDeviceToHost, stream));
+        GS_CUDA(cudaStreamSynchronize(stream));
+    }
+    return GRADSYNC_OK;
 }

@@ -1,6 +1,6 @@
-#include "backend/cuda/comm/registered.h"
+#include "backend/cuda/comm/comm.h"
 
-#include "backend/graph_registration.h"
+#include "backend/cuda_module.h"
 #include "base/system.h"
 
 #include <stdlib.h>

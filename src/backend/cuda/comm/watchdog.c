@@ -1,4 +1,4 @@
-#include "backend/cuda/comm/watchdog.h"
+#include "backend/cuda/comm/comm.h"
 
 #include "base/log.h"
 #include "base/system.h"

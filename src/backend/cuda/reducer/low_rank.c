@@ -1,4 +1,4 @@
-#include "backend/cuda/reducer/low_rank.h"
+#include "backend/cuda/reducer/exchanger.h"
 
 #include "backend/cuda/runtime/cublas.h"
 #include "base/trace.h"

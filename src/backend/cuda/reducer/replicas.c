@@ -1,6 +1,4 @@
-#include "backend/cuda/reducer/replicas.h"
-
-#include "backend/cuda/reducer/pipeline.h"
+#include "backend/cuda/reducer/exchanger.h"
 
 /* Leaves the tensors outside `ids` out of the op. False if none is left. */
 static bool keep_tensors(const gs_cuda_exchanger *self, gs_transfer_op *op, gs_index_range ids) {

@@ -1,4 +1,4 @@
-#include "backend/cuda/reducer/timers.h"
+#include "backend/cuda/reducer/exchanger.h"
 
 #include <stdlib.h>
 

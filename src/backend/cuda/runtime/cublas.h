@@ -2,7 +2,7 @@
 #ifndef GRADSYNC_BACKEND_CUDA_RUNTIME_CUBLAS_H
 #define GRADSYNC_BACKEND_CUDA_RUNTIME_CUBLAS_H
 
-#include "backend/cuda/runtime/device.h"
+#include "backend/cuda/runtime/runtime.h"
 #include "base/library.h"
 
 #include <cublas_v2.h>

@@ -1,4 +1,4 @@
-#include "backend/cuda/runtime/device.h"
+#include "backend/cuda/runtime/runtime.h"
 
 #include "base/text.h"
 

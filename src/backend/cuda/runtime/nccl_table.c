@@ -1,4 +1,4 @@
-#include "backend/cuda/runtime/nccl_table.h"
+#include "backend/cuda/runtime/runtime.h"
 
 #include "backend/cuda_module.h"
 

@@ -1,4 +1,4 @@
-#include "backend/cuda/runtime/streams.h"
+#include "backend/cuda/runtime/runtime.h"
 
 #include "base/system.h"
 #include "base/text.h"

@@ -1,5 +1,5 @@
 /* AVX2 kernels for F32, F16 and BF16. F64 is left to the portable kernels. */
-#include "backend/host/kernels/avx2.h"
+#include "backend/host/kernels/kernels.h"
 
 #include "backend/host/kernels/vector_avx2.h"
 

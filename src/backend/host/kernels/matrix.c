@@ -1,4 +1,4 @@
-#include "backend/host/kernels/matrix.h"
+#include "backend/host/kernels/kernels.h"
 
 enum {
     /* This many independent sums are kept, so that a dot product vectorises without being

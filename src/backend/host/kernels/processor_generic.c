@@ -1,4 +1,4 @@
-#include "backend/host/kernels/processor.h"
+#include "backend/host/kernels/kernels.h"
 
 #include <fenv.h>
 

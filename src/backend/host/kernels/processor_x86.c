@@ -1,6 +1,4 @@
-#include "backend/host/kernels/processor.h"
-
-#include "backend/host/kernels/avx2.h"
+#include "backend/host/kernels/kernels.h"
 
 #include <cpuid.h>
 #include <xmmintrin.h>

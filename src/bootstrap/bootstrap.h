@@ -1,0 +1,349 @@
+/* Finding a job's ranks, and connecting each of them to rank 0. */
+#ifndef GRADSYNC_BOOTSTRAP_BOOTSTRAP_H
+#define GRADSYNC_BOOTSTRAP_BOOTSTRAP_H
+
+#include "base/checksum.h"
+#include "base/error.h"
+#include "net/net.h"
+
+#include <math.h>
+#include <poll.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <sys/types.h>
+
+/* ---- The rendezvous -------------------------------------------------------------------------- */
+
+/* Where the ranks of one job find rank 0, and the key that proves that they belong to the job.
+ * It comes from a launcher's variables or from an id. */
+
+/* Ranks on rank 0's machine always use a local socket. The kind says what other ranks do. */
+typedef enum gs_rendezvous_kind {
+    GS_RENDEZVOUS_LOCAL,      /* there are no other ranks */
+    GS_RENDEZVOUS_NO_TOKEN,   /* other ranks have no secret, and are refused */
+    GS_RENDEZVOUS_TCP,        /* other ranks connect to `port` on `host` or `addresses` */
+    GS_RENDEZVOUS_TORCH_STORE /* other ranks read an id from the store at `host` and `port` */
+} gs_rendezvous_kind;
+
+typedef struct gs_rendezvous {
+    int rank, size;
+    int local_rank; /* -1 if the launcher gives none */
+    gs_rendezvous_kind kind;
+    gs_digest key;
+    uint16_t port;
+    char host[GS_HOST_SIZE];
+    const char *host_setting; /* where `host` came from, for error messages */
+    const char *port_setting;
+    const char
+        *advice_for_absent; /* ends rank 0's message about ranks that have not joined; or NULL */
+    gs_addresses addresses; /* an id has these in place of `host` */
+    bool from_id;
+    const int *job_ranks; /* for a part, each rank's number in the whole job; else NULL */
+} gs_rendezvous;
+
+/* The number by which messages name a rank. */
+static inline int gs_named_rank(const gs_rendezvous *rendezvous, int rank) {
+    return rendezvous->job_ranks ? rendezvous->job_ranks[rank] : rank;
+}
+
+typedef struct gs_deadline {
+    double started, timeout_s;
+} gs_deadline;
+
+/* A wait for other ranks logs a warning after this long. */
+static inline double gs_long_wait_s(double timeout_s) {
+    return fmin(timeout_s / 2, 60);
+}
+
+#define GS_TOKEN_ADVICE                                                                            \
+    "a job on several machines needs GRADSYNC_TOKEN set to the same secret on every rank"
+
+#define GS_PORT_ADVICE                                                                             \
+    "if another program, such as torch.distributed, uses MASTER_PORT, set GRADSYNC_PORT to a "     \
+    "free port on every rank"
+
+/* ---- Ids ------------------------------------------------------------------------------------- */
+
+/* What a gradsync_id holds. */
+
+typedef struct gs_id {
+    gs_digest secret;
+    uint64_t machine;
+    uint16_t port; /* 0 if only this machine may join */
+    gs_addresses addresses;
+} gs_id;
+
+/* Makes an id with a new secret, for a rank 0 on this machine. */
+gradsync_status gs_id_generate(uint16_t port, gs_id *id);
+/* Drops the addresses that do not fit. */
+gradsync_id gs_id_encode(const gs_id *id);
+bool gs_id_decode(const gradsync_id *bytes, gs_id *id);
+
+gradsync_status gs_rendezvous_from_id(const gradsync_id *id, int rank, int size,
+                                      gs_rendezvous *rendezvous);
+
+/* ---- Host lists ------------------------------------------------------------------------------ */
+
+/* Slurm's host lists, such as "gpu[008-011,15],r[1-2]n[01-04]": see NodeName in slurm.conf(5). */
+
+typedef struct gs_hostlist {
+    char first[GS_HOST_SIZE];
+    bool has_others;
+} gs_hostlist;
+
+/* Returns false if the list is malformed. White space around the list is ignored. */
+bool gs_hostlist_decode(const char *text, gs_hostlist *hosts);
+
+/* Finds the first host of `list` that `other` has too. Leaves `host` alone and returns false if
+ * there is none, or if either list is malformed. */
+bool gs_hostlist_first_shared(const char *list, const char *other, char host[GS_HOST_SIZE]);
+
+/* ---- Ancestor processes ---------------------------------------------------------------------- */
+
+/* What /proc shows of the processes that started this one. A process that cannot be read, such as
+ * another user's, ends the ancestry. */
+
+/* Counts the processes, from this one upwards, that were started with the values that these
+ * variables have now. Names that are NULL or not set are skipped. */
+int gs_ancestry_count_holders(const char *const *names, size_t count);
+
+/* Whether this process runs under a shell that was given no command or script. The search ends
+ * with the process `top`, and `reached_top` says whether it got there. */
+bool gs_ancestry_has_interactive_shell(pid_t top, bool *reached_top);
+
+/* ---- Launchers ------------------------------------------------------------------------------- */
+
+/* The launchers whose variables are read, and which of them started this process. */
+
+typedef enum gs_launcher_kind {
+    GS_LAUNCHER_OTHER,
+    GS_LAUNCHER_TORCH, /* people and platforms also set these variables by hand */
+    GS_LAUNCHER_SLURM
+} gs_launcher_kind;
+
+/* Apart from `name` and `size_advice`, the strings are names of variables, or NULL. */
+typedef struct gs_launcher {
+    const char *name; /* as in GRADSYNC_LAUNCHER */
+    const char *rank, *size, *local_rank, *local_size;
+    const char *job[2];      /* these tell two jobs apart */
+    const char *machines;    /* holds their number */
+    const char *required[2]; /* without either, the rank variable is another launcher's */
+    const char *size_advice; /* set if the launcher may give no size */
+    gs_launcher_kind kind;
+} gs_launcher;
+
+typedef struct gs_launch {
+    const gs_launcher *launcher; /* NULL if there is none */
+    int rank, size;              /* 0 and 1 without a launcher */
+    int local_rank, local_size;  /* GS_UNSET if the launcher does not say */
+    gs_strbuf warning;           /* a sign of a launcher that was not followed, or empty */
+} gs_launch;
+
+enum {
+    GS_UNSET = -1
+};
+
+/* After an error, `size` is still the most processes that any launcher has shown. */
+gradsync_status gs_launch_find(gs_launch *launch);
+
+/* These two accept NULL as the name of a variable that is not set. */
+bool gs_variable_is_set(const char *name);
+/* Sets `number` to GS_UNSET if the variable is not set. */
+gradsync_status gs_variable_number(const char *name, int lowest, int highest, int *number);
+/* The error for a variable that is `missing` from the set that `present` belongs to. */
+gradsync_status gs_variable_missing(const char *missing, const char *present);
+
+/* ---- The environment ------------------------------------------------------------------------- */
+
+/* The rendezvous that a launcher's environment variables describe. */
+
+/* Without a launcher, the size is 1. Logs a warning of any launcher that is not followed. */
+gradsync_status gs_rendezvous_from_env(gs_rendezvous *rendezvous);
+
+/* ---- Replacements ---------------------------------------------------------------------------- */
+
+/* A process that `gradsync run` starts in place of a lost rank finds the name of a local socket in
+ * this variable. By connecting to it, the process shows that it came in time to join the job. */
+
+#define GS_REPLACEMENT_VARIABLE "GRADSYNC_REPLACEMENT"
+
+bool gs_is_replacement(void);
+/* Never blocks, and does nothing in other processes. */
+void gs_replacement_has_joined(void);
+
+/* ---- The handshake --------------------------------------------------------------------------- */
+
+/* The start of a connection: rank 0 sends a challenge, the rank a hello, and rank 0 an answer. Each
+ * side proves that it has the key by an HMAC over the other's nonce. The rank proves it first, so
+ * that a process without the key learns nothing from rank 0. */
+
+typedef struct gs_identity {
+    int32_t rank, size, pid, unused;
+    uint64_t machine;
+    char host[GS_HOSTNAME_SIZE];
+} gs_identity;
+
+/* A socket that has completed the handshake, and the rank at its other end. */
+typedef struct gs_connection {
+    int socket;
+    bool is_local;
+    pid_t pid; /* the other end's id in this process's PID namespace, or 0 */
+    gs_identity identity;
+} gs_connection;
+
+typedef struct gs_challenge {
+    char name[8];
+    uint64_t protocol;
+    gs_digest nonce;
+} gs_challenge;
+
+typedef struct gs_hello {
+    gs_challenge challenge;
+    gs_digest nonce;
+    gs_identity identity;
+    gs_digest proof;
+} gs_hello;
+
+/* An answer of all zeros rejects the rank. */
+typedef struct gs_answer {
+    gs_digest nonce;
+    gs_identity identity;
+    gs_digest proof;
+} gs_answer;
+
+gs_identity gs_identity_of(const gs_rendezvous *rendezvous);
+/* Names the local socket of the job with this key. */
+uint64_t gs_local_name(const gs_digest *key, uint64_t machine);
+/* The key for an id that came through torchrun's store; it also depends on any GRADSYNC_TOKEN. */
+gs_digest gs_torch_store_key(const gs_rendezvous *rendezvous, const gs_digest *secret);
+
+gradsync_status gs_challenge_generate(gs_challenge *challenge);
+typedef enum gs_hello_kind {
+    GS_HELLO_GARBLED,
+    GS_HELLO_WRONG_KEY,
+    GS_HELLO_GOOD
+} gs_hello_kind;
+gs_hello_kind gs_hello_check(const gs_hello *hello, const gs_challenge *sent, const gs_digest *key);
+gs_answer gs_answer_make(const gs_hello *hello, const gs_identity *self, const gs_digest *key);
+
+/* Runs the connecting rank's side. Returns 0, or an errno value: EKEYREJECTED for the wrong key,
+ * EPROTO for a service that is not gradsync, EPROTONOSUPPORT for another version of gradsync. */
+int gs_handshake(int socket, const gs_digest *key, const gs_identity *self,
+                 double challenge_deadline, double deadline, gs_identity *rank0);
+
+/* ---- The store of torchrun ------------------------------------------------------------------- */
+
+/* A client of the key-value store in torchrun's agent, which holds rank 0's id under one key. The
+ * protocol is that of PyTorch's TCPStore.cpp. Calls that fail leave the reason in errno.
+ *
+ * The key outlives restarts, so the id may be stale. That is harmless: its secret is used once, and
+ * a rank joins only a rank 0 that answers its fresh nonce with that secret. */
+
+bool gs_torch_store_greet(int socket, double deadline);
+/* Returns once the store has confirmed that the key exists. */
+bool gs_torch_store_write(int socket, const gs_id *id, double deadline);
+/* Fails with ENOENT if the store has no id yet. */
+bool gs_torch_store_read(int socket, gs_id *id, double deadline);
+
+/* ---- Connecting ------------------------------------------------------------------------------ */
+
+/* Connecting to rank 0 or to torchrun's store. Either may start late, at any of several
+ * addresses. */
+
+/* Retries until the handshake succeeds, this rank is rejected, or the deadline passes. */
+gradsync_status gs_connect_to_rank0(const gs_rendezvous *rendezvous, gs_deadline deadline,
+                                    gs_connection *rank0);
+/* Tries the local socket once. Returns 0 or an errno value, EPERM if another user holds the
+ * socket. */
+int gs_connect_to_local_rank0(const gs_rendezvous *rendezvous, const gs_identity *self,
+                              double deadline, gs_connection *rank0);
+/* Writes rank 0's id to torchrun's store, retrying until the deadline. */
+gradsync_status gs_publish_id(const gs_rendezvous *rendezvous, const gs_id *id,
+                              gs_deadline deadline);
+
+/* ---- The roster ------------------------------------------------------------------------------ */
+
+/* Rank 0's list of a group's ranks, and of the machines that they run on. */
+
+typedef struct gs_roster_entry {
+    gs_identity identity; /* also set for a process that was refused */
+    bool has_joined;
+    int local_rank; /* the position among its machine's ranks */
+} gs_roster_entry;
+
+typedef struct gs_roster {
+    int size, machines;
+    gs_roster_entry *ranks;
+} gs_roster;
+
+/* Starts a roster in which only rank 0 has joined. */
+gradsync_status gs_roster_create(const gs_identity *rank0, gs_roster *roster);
+/* Sets `machines` and the local ranks, once all ranks have joined. */
+gradsync_status gs_roster_assign_local_ranks(gs_roster *roster);
+void gs_roster_free(gs_roster *roster);
+
+/* ---- Listening ------------------------------------------------------------------------------- */
+
+/* Rank 0's listening sockets, and the pending connections, which have not finished the handshake.
+ * One poll() serves them all, so a silent or garbled one delays no other. Nothing here
+ * allocates. */
+
+enum {
+    GS_LISTENER_LOCAL,
+    GS_LISTENER_TCP,
+    GS_LISTENERS,
+    GS_MAX_PENDING = 128
+};
+
+typedef struct gs_pending_connection {
+    int which; /* GS_LISTENER_LOCAL or GS_LISTENER_TCP */
+    pid_t pid;
+    double since;
+    size_t received;
+    gs_challenge challenge;
+    gs_hello hello;
+} gs_pending_connection;
+
+typedef struct gs_listener {
+    gs_identity self;
+    gs_digest keys[GS_LISTENERS];
+    struct pollfd sockets[GS_LISTENERS + GS_MAX_PENDING]; /* listening, then pending */
+    gs_pending_connection pending[GS_MAX_PENDING];
+    /* Decides whether a rank with the right key gets an answer. One that gets none tries again. */
+    bool (*is_wanted)(void *context, const gs_identity *identity);
+    void (*admit)(void *context, const gs_connection *connection);
+    void *context;
+} gs_listener;
+
+/* Takes the local listening socket. The caller may then set the TCP socket, and its key. */
+void gs_listener_open(gs_listener *listener, const gs_rendezvous *rendezvous, int local_listener);
+gradsync_status gs_listener_serve(gs_listener *listener, int pause_ms);
+void gs_listener_close(gs_listener *listener);
+
+/* ---- Accepting ranks ------------------------------------------------------------------------- */
+
+/* Rank 0's part in joining: it listens until every rank has connected, and no longer. */
+
+/* Takes over each connection as it arrives, so that a rank which dies or times out while others are
+ * still joining is reported to all. The functions run on the joining thread. */
+typedef struct gs_connection_owner {
+    void *context;
+    /* Runs once this process is known to be the job's only rank 0. If it fails, or is never run,
+     * only `has_failed`, `fail` and `refuse` follow. */
+    gradsync_status (*start)(void *context);
+    /* Takes the socket, even if it fails. */
+    gradsync_status (*attach)(void *context, const gs_connection *connection);
+    /* Gives the group's failure, a timeout included, and sets the last error to its text. */
+    gradsync_status (*keep_waiting)(void *context);
+    bool (*has_failed)(void *context);
+    /* Reports a failure to the attached ranks. Returns the group's first, which may be another. */
+    gs_failure (*fail)(void *context, const gs_failure *failure);
+    /* Sends the failure to a rank that will not be attached, and closes its socket. */
+    void (*refuse)(int socket, const gs_failure *failure);
+} gs_connection_owner;
+
+/* On success, every rank is attached and the caller frees the roster. Failures are logged. */
+gradsync_status gs_accept_ranks(const gs_rendezvous *rendezvous, gs_deadline deadline,
+                                const gs_connection_owner *owner, gs_roster *roster);
+
+#endif

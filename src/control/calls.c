@@ -1,0 +1,298 @@
+/* Logging a rank's calls, and waiting for the other ranks. */
+#include "control/internal.h"
+#include "net/net.h"
+
+#include <errno.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+/* ---- The last-call table --------------------------------------------------------------------- */
+
+enum {
+    CALL_WORDS = sizeof(gs_call) / sizeof(uint64_t)
+};
+
+/* A rank writes the two calls in turn, so that one is whole even if the rank stops in mid-write. */
+typedef struct gs_last_call_slot {
+    _Alignas(128) _Atomic uint64_t index;
+    _Atomic uint64_t calls[2][CALL_WORDS];
+} gs_last_call_slot;
+
+static size_t size_for(int ranks) {
+    return (size_t)ranks * sizeof(gs_last_call_slot);
+}
+
+static gradsync_status refused(void) {
+    return gs_error(errno == ENOMEM ? GRADSYNC_ERR_MEMORY : GRADSYNC_ERR_SYSTEM,
+                    "cannot get shared memory for the control channel: %s", strerror(errno));
+}
+
+gradsync_status gs_last_call_table_create(int ranks, int *descriptor) {
+    /* Going past this limit would kill the process with SIGXFSZ. */
+    struct rlimit limit;
+    *descriptor = -1;
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < size_for(ranks))
+        return gs_error(GRADSYNC_ERR_MEMORY,
+                        "cannot get shared memory for the control channel: %s; raise ulimit -f",
+                        strerror(EFBIG));
+    *descriptor = gs_descriptor_own(memfd_create("gradsync-calls", MFD_CLOEXEC));
+    if (*descriptor < 0 || ftruncate(*descriptor, (off_t)size_for(ranks)))
+        return refused();
+    return GRADSYNC_OK;
+}
+
+gradsync_status gs_last_call_table_map(gs_last_call_table *table, int descriptor, int ranks) {
+    void *slots = mmap(NULL, size_for(ranks), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    if (slots == MAP_FAILED)
+        return refused();
+    *table = (gs_last_call_table){slots, ranks};
+    return GRADSYNC_OK;
+}
+
+void gs_last_call_table_unmap(gs_last_call_table *table) {
+    if (table->slots)
+        munmap(table->slots, size_for(table->ranks));
+    table->slots = NULL;
+}
+
+void gs_last_call_publish(const gs_last_call_table *table, int rank, uint64_t index,
+                          const gs_call *call) {
+    if (!table->slots)
+        return;
+    gs_last_call_slot *slot = &table->slots[rank];
+    uint64_t words[CALL_WORDS];
+    memcpy(words, call, sizeof words);
+    for (int i = 0; i < CALL_WORDS; i++)
+        atomic_store_explicit(&slot->calls[index % 2][i], words[i], memory_order_relaxed);
+    atomic_store_explicit(&slot->index, index, memory_order_release);
+}
+
+gs_call gs_last_call_of(const gs_last_call_table *table, int rank, const gs_call *reported) {
+    uint64_t index = table->slots ? table->slots[rank].index : 0;
+    if (index == 0)
+        return *reported;
+    uint64_t words[CALL_WORDS];
+    for (int i = 0; i < CALL_WORDS; i++)
+        words[i] = table->slots[rank].calls[index % 2][i];
+    gs_call call;
+    memcpy(&call, words, sizeof call);
+    return call;
+}
+
+/* ---- Calls and waits ------------------------------------------------------------------------- */
+
+/* A fast rank asks for a comparison this often, so that its history does not fill. */
+enum {
+    CALLS_BETWEEN_REQUESTS = GS_HISTORY_CALLS / 4
+};
+
+static const double recheck_s = 0.05;
+
+void gs_control_set_timeout(gs_control *control, double timeout_s) {
+    control->timeout_s = timeout_s;
+}
+
+double gs_control_timeout(gs_control *control) {
+    return control->timeout_s;
+}
+
+void gs_control_set_interrupt(gs_control *control, gs_interrupt interrupt) {
+    control->interrupt = interrupt;
+}
+
+bool gs_control_abort_if_interrupted(gs_control *control) {
+    if (!gs_joining_is_interrupted() &&
+        (gs_on_library_thread() || !gs_interrupt_is_requested(&control->interrupt)))
+        return false;
+    (void)gs_control_fail(control, GRADSYNC_ERR_ABORTED, GS_INTERRUPTED_TEXT,
+                          gs_own_job_rank(control));
+    return true;
+}
+
+static void ask_who_is_awaited(gs_control *control) {
+    pthread_mutex_lock(&control->lock);
+    if (control->membership.size > 1 && control->report.query_sent_at == 0) {
+        control->report.queries++;
+        control->report.query_sent_at = gs_running_time();
+        gs_report_send(control);
+    }
+    pthread_mutex_unlock(&control->lock);
+}
+
+static gradsync_status fail_after_exit(gs_control *control) {
+    char call[GS_CALL_TEXT_SIZE];
+    pthread_mutex_lock(&control->lock);
+    gs_hub_status hub_status = control->member.hub_status;
+    pthread_mutex_unlock(&control->lock);
+    return gs_control_fail(control, GRADSYNC_ERR_PEER,
+                           "rank %d exited during %s, without destroying its group",
+                           gs_job_rank(&control->membership, hub_status.exited_rank),
+                           gs_call_describe(&hub_status.exited_after, call));
+}
+
+gradsync_status gs_control_keep_waiting(gs_control *control, gs_wait *wait) {
+    gs_control_abort_if_interrupted(control);
+    GS_TRY(gs_control_status(control));
+    double now = gs_running_time(), timeout_s = control->timeout_s,
+           exit_heard_at = control->member.exit_heard_at;
+    if (wait->started == 0)
+        wait->started = now;
+    if (exit_heard_at > 0 &&
+        now - fmax(wait->started, exit_heard_at) >= fmin(GS_AFTER_EXIT_S, timeout_s))
+        return fail_after_exit(control);
+    if (now - wait->started >= timeout_s) {
+        gs_failure failure =
+            gs_failure_of(GRADSYNC_ERR_TIMEOUT, "timed out after %g s waiting for ", timeout_s);
+        return gs_failure_raise(control, &failure, true);
+    }
+    if (!wait->warned && now - wait->started >= gs_long_wait_s(timeout_s)) {
+        wait->warned = true;
+        ask_who_is_awaited(control);
+    }
+    return GRADSYNC_OK;
+}
+
+gradsync_status gs_wait_until(gs_control *control, bool (*is_done)(const gs_control *),
+                              double started) {
+    gs_wait wait = {.started = started};
+    size_t moved = control->setup.moved;
+    for (;;) {
+        if (is_done(control))
+            return GRADSYNC_OK;
+        if (control->setup.moved != moved)
+            wait = (gs_wait){0};
+        moved = control->setup.moved;
+        pthread_mutex_unlock(&control->lock);
+        gradsync_status status = gs_control_keep_waiting(control, &wait);
+        pthread_mutex_lock(&control->lock);
+        if (is_done(control))
+            return GRADSYNC_OK;
+        GS_TRY(status);
+        if (control->failure.status == GRADSYNC_OK)
+            gs_condition_wait(&control->changed, &control->lock, gs_running_time() + recheck_s);
+    }
+}
+
+static bool has_wanted_agreement(const gs_control *control) {
+    return control->calls.agreed >= control->report.wanted;
+}
+
+static void request_agreement(gs_control *control, uint64_t calls) {
+    control->report.wanted = gs_max(control->report.wanted, calls);
+    gs_member_serve(control, true);
+}
+
+static gradsync_status await_agreement(gs_control *control, uint64_t calls) {
+    GS_TRY(gs_control_status(control));
+    if (control->calls.agreed >= calls)
+        return GRADSYNC_OK;
+    pthread_mutex_lock(&control->lock);
+    request_agreement(control, calls);
+    gradsync_status status = gs_wait_until(control, has_wanted_agreement, 0);
+    pthread_mutex_unlock(&control->lock);
+    return status;
+}
+
+gradsync_status gs_control_confirm(gs_control *control) {
+    return await_agreement(control, control->calls.history ? control->calls.history->count : 0);
+}
+
+static void record(gs_control *control, const gs_call *call) {
+    uint64_t index = atomic_load_explicit(&control->calls.history->count, memory_order_relaxed) + 1;
+    if (index - control->calls.agreed >= GS_HISTORY_CALLS &&
+        await_agreement(control, index - CALLS_BETWEEN_REQUESTS) != GRADSYNC_OK)
+        return;
+    gs_history_put(control->calls.history, index, call, control->calls.hash);
+    gs_last_call_publish(&control->calls.last_calls, control->membership.rank, index, call);
+    if (index % CALLS_BETWEEN_REQUESTS == 0) {
+        pthread_mutex_lock(&control->lock);
+        request_agreement(control, index);
+        pthread_mutex_unlock(&control->lock);
+    }
+}
+
+uint64_t gs_control_enter(gs_control *control, const gs_call *call) {
+    control->calls.hash = gs_call_hash(control->calls.hash, call);
+    if (control->calls.history && !control->process.is_forked_copy)
+        record(control, call);
+    return control->calls.hash;
+}
+
+void gs_control_add_progress(gs_control *control, uint64_t transfers) {
+    atomic_fetch_add_explicit(&control->calls.progress, transfers, memory_order_relaxed);
+}
+
+/* ---- Set-up collectives ---------------------------------------------------------------------- */
+
+/* The set-up collectives. Each begins once all ranks have announced their arrival at it. */
+
+static bool is_released(const gs_control *control) {
+    return control->member.hub_status.released >= control->setup.serial;
+}
+
+static gradsync_status run_setup(gs_control *control, gs_setup *setup) {
+    GS_TRY(gs_control_status(control));
+    if (control->membership.size == 1)
+        return GRADSYNC_OK;
+    pthread_mutex_lock(&control->lock);
+    setup->serial = control->setup.serial + 1;
+    setup->is_active = true;
+    control->setup = *setup;
+    gs_member_serve(control, true);
+    gradsync_status status = gs_wait_until(control, is_released, 0);
+    control->setup.is_active = false;
+    *setup = control->setup;
+    pthread_mutex_unlock(&control->lock);
+    return status;
+}
+
+gradsync_status gs_control_barrier(gs_control *control) {
+    return run_setup(control, &(gs_setup){.kind = GS_SETUP_BARRIER});
+}
+
+gradsync_status gs_control_broadcast(gs_control *control, void *data, size_t size) {
+    return run_setup(
+        control,
+        &(gs_setup){.kind = GS_SETUP_BROADCAST, .size = size, .source = data, .target = data});
+}
+
+gradsync_status gs_control_gather(gs_control *control, const void *mine, size_t size, void *all) {
+    if (size > GS_CHUNK_SIZE)
+        return gs_error(GRADSYNC_ERR_ARGUMENT, "cannot gather %zu bytes from each rank", size);
+    if (control->membership.size == 1 && size > 0)
+        memmove(all, mine, size);
+    return run_setup(
+        control, &(gs_setup){.kind = GS_SETUP_GATHER, .size = size, .source = mine, .target = all});
+}
+
+gradsync_status gs_control_sum(gs_control *control, uint64_t *value) {
+    if (control->membership.size == 1)
+        return gs_control_status(control);
+    GS_TRY(gs_control_gather(control, value, sizeof *value, control->terms));
+    for (int rank = 1; control->terms && rank < control->membership.size; rank++)
+        *value += control->terms[rank];
+    return gs_control_broadcast(control, value, sizeof *value);
+}
+
+gradsync_status gs_control_share_descriptor(gs_control *control, int *descriptor) {
+    if (control->membership.machines > 1)
+        return gs_error(GRADSYNC_ERR_UNSUPPORTED, "a descriptor cannot be shared across machines");
+    if (control->membership.rank == 0)
+        return run_setup(control,
+                         &(gs_setup){.kind = GS_SETUP_DESCRIPTOR, .descriptor = *descriptor});
+    gs_setup setup = {.kind = GS_SETUP_DESCRIPTOR, .descriptor = -1};
+    gradsync_status status = run_setup(control, &setup);
+    if (status != GRADSYNC_OK) {
+        gs_descriptor_close(&setup.descriptor);
+        return status;
+    }
+    if (setup.descriptor < 0)
+        return gs_control_fail(control, GRADSYNC_ERR_SYSTEM,
+                               "rank %d has too many open files; raise `ulimit -n`",
+                               gs_own_job_rank(control));
+    *descriptor = setup.descriptor;
+    return GRADSYNC_OK;
+}

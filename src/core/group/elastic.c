@@ -1,0 +1,104 @@
+#include "core/group/group.h"
+
+#include "base/system.h"
+
+#include <stdlib.h>
+
+/* All members have just answered when they connect. One that has died since is found by this limit,
+ * which grows with the group. */
+static const double connecting_s = 3, connecting_per_rank_s = 0.02, first_connecting_s = 30;
+
+static void announce(void *context, const gs_process *newcomer) {
+    const gradsync_group *group = ((gs_job *)context)->group;
+    gs_control_fail(gs_group_hold_control(group), GRADSYNC_ERR_JOINED,
+                    "process %d, started as rank %d, is waiting to join; call "
+                    "gradsync_group_recover",
+                    newcomer->pid, newcomer->seat);
+    gs_group_release_control(group);
+}
+
+static gradsync_status connect_members(const gs_place *place, double limit_s, double timeout_s,
+                                       gs_interrupt *interrupt, gs_control **control) {
+    gs_set_joining_interrupt(interrupt);
+    limit_s += connecting_per_rank_s * place->rendezvous.size;
+    gradsync_status status = gs_control_join(&place->rendezvous, fmin(limit_s, timeout_s), control);
+    gs_set_joining_interrupt(NULL);
+    if (status == GRADSYNC_OK)
+        gs_control_set_timeout(*control, timeout_s);
+    return status;
+}
+
+gradsync_status gs_job_join(const gs_settings *settings, const gs_rendezvous *rendezvous,
+                            double timeout_s, gs_job **joined, gs_control **control) {
+    gs_interrupt interrupt = gs_interrupt_of(settings);
+    gs_job *job = *joined = calloc(1, sizeof *job);
+    if (!job)
+        return gs_out_of_memory("the group");
+    job->settings = *settings;
+    job->seats = rendezvous->size;
+    GS_TRY(gs_agent_open(rendezvous, settings->config.min_workers, (gs_agent_owner){job, announce},
+                         &job->agent));
+    GS_TRY(gs_agent_find_job(job->agent, &(gs_patience){timeout_s, &interrupt}, &job->place));
+    job->has_whole_state = job->place.is_member;
+    return connect_members(&job->place, first_connecting_s, timeout_s, &interrupt, control);
+}
+
+void gs_job_leave(gs_job *job) {
+    if (job)
+        gs_agent_close(job->agent);
+    free(job);
+}
+
+void gs_job_record_abort(gs_job *job, const char *reason) {
+    gs_abort_stage expected = GS_NOT_ABORTED;
+    if (!atomic_compare_exchange_strong(&job->abort_stage, &expected, GS_ABORT_BEGUN))
+        return;
+    for (size_t i = 0; reason[i] && i + 1 < sizeof job->abort_reason; i++)
+        job->abort_reason[i] = reason[i];
+    job->abort_stage = GS_ABORT_RECORDED;
+}
+
+gradsync_status gs_job_check_abort(const gs_job *job) {
+    if (job->abort_stage != GS_ABORT_RECORDED)
+        return GRADSYNC_OK;
+    return gs_error(GRADSYNC_ERR_ABORTED, "rank %d aborted the group: %s",
+                    gs_membership_of(job->group)->rank, job->abort_reason);
+}
+
+static bool is_interrupted(void *context) {
+    const gs_job *job = context;
+    const gradsync_group_config *config = &job->settings.config;
+    return job->abort_stage == GS_ABORT_RECORDED ||
+           (config->interrupted && config->interrupted(config->interrupt_context));
+}
+
+gs_interrupt gs_job_interrupt(gs_job *job) {
+    return (gs_interrupt){.interrupted = is_interrupted, .context = job};
+}
+
+gradsync_status gs_job_regroup(gradsync_group *group, gs_place *place) {
+    gs_job *job = group->job;
+    gs_interrupt interrupt = gs_job_interrupt(job);
+    gs_patience patience = {gs_control_timeout(gs_control_of(group)), &interrupt};
+    return gs_agent_regroup(job->agent, &patience, place);
+}
+
+gradsync_status gs_job_enter(gradsync_group *group, const gs_place *place, gs_generation **old) {
+    gs_job *job = group->job;
+    gs_interrupt interrupt = gs_job_interrupt(job);
+    gs_control *control;
+    gs_generation *next;
+    GS_TRY(connect_members(place, connecting_s, gs_control_timeout(gs_control_of(group)),
+                           &interrupt, &control));
+    gs_settings settings = job->settings;
+    settings.same_device_as = gs_backend_of(group);
+    GS_TRY(gs_generation_open(&settings, control, &next));
+    job->place = *place;
+    group->splits = 0;
+    *old = atomic_exchange(&group->generation, next);
+    while (group->control_holders > 0)
+        gs_sleep(1e-4);
+    if (job->abort_stage == GS_ABORT_RECORDED)
+        gs_control_abort(control, job->abort_reason);
+    return GRADSYNC_OK;
+}

@@ -1,0 +1,112 @@
+/* The parts of gradsync_group_recover(). */
+#ifndef GRADSYNC_CORE_RECOVERY_RECOVERY_H
+#define GRADSYNC_CORE_RECOVERY_RECOVERY_H
+
+#include "core/group/group.h"
+#include "core/reducer/reducer.h"
+
+/* ---- What the ranks compare ------------------------------------------------------------------ */
+
+/* All that the ranks of a recovery must agree on, as text: the group's settings, the tensors, and
+ * each reducer's options and tensors. A newcomer's is compared before the job is disturbed. */
+
+/* The text has a line for each item. The caller frees it. */
+gradsync_status gs_describe_training(const gradsync_group *group, const gs_tensor_list *tensors,
+                                     char **text);
+/* Collective. Fails the group with MISMATCH unless all ranks have the same text. */
+gradsync_status gs_compare_descriptions(gs_control *control, const char *text);
+
+/* ---- Replicated memory ----------------------------------------------------------------------- */
+
+/* The memory that must be the same on all ranks: the caller's tensors, and the reducers' replicated
+ * buffers. */
+
+typedef struct gs_replica {
+    gs_array array;
+    bool on_host;
+    void *backup; /* in host memory: what the array held before it was overwritten, or NULL */
+} gs_replica;
+
+typedef struct gs_replicas {
+    gs_replica *of;
+    size_t count;
+    bool has_backups; /* putting them back makes this rank's state whole again */
+} gs_replicas;
+
+/* Free the list even if this fails. */
+gradsync_status gs_replicas_list(const gradsync_group *group, const gs_tensor_list *tensors,
+                                 gs_replicas *replicas);
+void gs_replicas_free(gs_replicas *replicas);
+
+/* All of these block. */
+gradsync_status gs_replicas_checksums(const gradsync_group *group, const gs_replicas *replicas,
+                                      uint64_t *checksums);
+/* Copies the replicas whose checksums differ to the host. Without the memory, it copies none. */
+gradsync_status gs_replicas_back_up(const gradsync_group *group, gs_replicas *replicas,
+                                    const uint64_t *own, const uint64_t *wanted,
+                                    gradsync_stream stream);
+gradsync_status gs_replicas_restore(const gradsync_group *group, gs_replicas *replicas,
+                                    gradsync_stream stream);
+void gs_replicas_drop_backups(gs_replicas *replicas);
+
+/* Collective. Sends the source's replica. A broadcast that fails may leave anything in the buffers
+ * of its receivers, so a rank that has no `need` receives into a spare one. `all_need` says that
+ * there is no such rank. */
+gradsync_status gs_replica_send(gradsync_group *group, const gs_replica *replica, int source,
+                                bool need, bool all_need, gradsync_stream stream);
+
+/* ---- Reducers -------------------------------------------------------------------------------- */
+
+/* Taking a group's reducers through a recovery. Their memory stays where it is. */
+
+/* Goes through the committed reducers, in the order of their creation. */
+#define GS_FOR_COMMITTED(reducer, group)                                                           \
+    for (gradsync_reducer * (reducer) = gs_first_committed((group)->reducers); (reducer);          \
+         (reducer) = gs_first_committed((reducer)->next))
+
+static inline gradsync_reducer *gs_first_committed(gradsync_reducer *reducer) {
+    while (reducer && !reducer->committed)
+        reducer = reducer->next;
+    return reducer;
+}
+
+/* Refuses reducers whose memory or groups depend on who the other ranks are. */
+gradsync_status gs_reducers_check_recoverable(const gradsync_group *group);
+/* With no work queued. Sets each reducer back to its last complete exchange, drops pending updates
+ * and any open step, and undoes a commit that failed. */
+void gs_reducers_rewind(gradsync_group *group);
+/* Hands the reducers to the group's new generation, before the old one is closed. */
+void gs_reducers_move(gradsync_group *group);
+
+/* How far this rank has come. A rank that has seen an exchange's result has certainly updated. */
+typedef struct gs_progress {
+    uint64_t exchanges, results_seen;
+} gs_progress;
+
+gs_progress gs_reducers_progress(const gradsync_group *group);
+
+/* The reducers' replicated state on the host: counters, loss scales and the order of buckets. */
+size_t gs_reducers_state_bytes(const gradsync_group *group);
+void gs_reducers_get_state(const gradsync_group *group, char *state);
+/* Takes over the counters, which cannot fail. */
+void gs_reducers_set_counters(gradsync_group *group, const char *state);
+/* Collective. Plans the buckets as `state` says, and makes the reducers ready for steps. */
+gradsync_status gs_reducers_restart(gradsync_group *group, const char *state,
+                                    gradsync_stream stream);
+
+/* ---- Resynchronising ------------------------------------------------------------------------- */
+
+/* Bringing all ranks of a working generation to the state of the one that has got furthest. */
+
+/* What one rank brings to it. */
+typedef struct gs_standing {
+    bool is_whole;         /* its replicas and counters are those of one moment between updates */
+    uint64_t lost, joined; /* the job's totals at that moment */
+} gs_standing;
+
+/* Collective, with no work queued. Keeps `standing` true wherever it fails. Sets `is_hopeless` if
+ * no rank's state is whole. */
+gradsync_status gs_level_ranks(gradsync_group *group, gs_replicas *replicas, gs_standing *standing,
+                               bool *is_hopeless, gradsync_stream stream);
+
+#endif

@@ -1,0 +1,289 @@
+/* The Paxos acceptor, which answers the other processes on a thread. */
+#include "base/portable.h"
+#include "membership/internal.h"
+#include "net/net.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+/* ---- Fences ---------------------------------------------------------------------------------- */
+
+typedef struct fence {
+    uint64_t incarnation, generation;
+    gs_digest proof;
+} fence;
+
+static socklen_t address_of(uint64_t name, struct sockaddr_un *address) {
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    int length = snprintf(address->sun_path + 1, sizeof address->sun_path - 1,
+                          "gradsync-%u-%016" PRIx64, geteuid(), name);
+    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length);
+}
+
+static int open_socket(void) {
+    return gs_descriptor_own(socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+}
+
+int gs_fence_open_inbox(uint64_t name) {
+    struct sockaddr_un address;
+    socklen_t size = address_of(name, &address);
+    int inbox = open_socket();
+    if (inbox >= 0 && bind(inbox, (const struct sockaddr *)&address, size))
+        gs_descriptor_close(&inbox);
+    return inbox;
+}
+
+static gs_digest proof_of(const gs_agent *agent, const fence *message) {
+    return gs_hmac(&agent->key, message, offsetof(fence, proof));
+}
+
+/* Unread datagrams count against the socket that sent them, so each gets a socket of its own. */
+bool gs_fence(const gs_agent *agent, const gs_process *member) {
+    fence message = {.incarnation = member->incarnation, .generation = agent->view->generation};
+    message.proof = proof_of(agent, &message);
+    struct sockaddr_un address;
+    socklen_t size =
+        address_of(gs_agent_local_name(agent, member->seat, member->slot, true), &address);
+    int sender = open_socket();
+    bool is_fenced =
+        sender >= 0 && (sendto(sender, &message, sizeof message, MSG_NOSIGNAL,
+                               (const struct sockaddr *)&address, size) == sizeof message ||
+                        errno == ECONNREFUSED);
+    gs_descriptor_close(&sender);
+    return is_fenced;
+}
+
+void gs_fence_read_inbox(gs_agent *agent) {
+    fence message;
+    for (ssize_t size; (size = recv(agent->inbox, &message, sizeof message, 0)) >= 0;) {
+        if (size != sizeof message)
+            continue;
+        gs_digest proof = proof_of(agent, &message);
+        if (gs_digest_equal(&proof, &message.proof) &&
+            message.incarnation == agent->self.incarnation &&
+            message.generation >= agent->view->generation)
+            gs_agent_exclude_self(agent);
+    }
+}
+
+/* ---- The acceptor ---------------------------------------------------------------------------- */
+
+static gs_note reply_with(const gs_agent *agent, gs_note_kind kind, const void *payload,
+                          size_t bytes) {
+    void *copy = malloc(bytes);
+    gs_note reply = gs_agent_note(agent, copy ? kind : GS_NOTE_STATUS);
+    if (copy)
+        gs_note_set_payload(&reply, memcpy(copy, payload, bytes), bytes);
+    return reply;
+}
+
+static bool may_vote(gs_agent *agent, const gs_note_header *request) {
+    gs_fence_read_inbox(agent);
+    return request->target == agent->self.incarnation && agent->presence == GS_READY &&
+           gs_agent_rank(agent) >= 0 && request->job == agent->view->job &&
+           request->generation == agent->view->generation && request->ballot >= agent->promised;
+}
+
+/* The first voter on each machine fences for all of them. Voters precede newcomers. */
+static bool fence_neighbours(const gs_agent *agent, const gs_view *proposal) {
+    const gs_view *view = agent->view;
+    if (gs_view_find_machine(proposal, agent->machine) !=
+        gs_view_find(proposal, agent->self.incarnation))
+        return true;
+    for (const gs_process *member = view->members; member < view->members + view->size; member++)
+        if (member->machine == agent->machine && gs_view_find(proposal, member->incarnation) < 0 &&
+            !gs_fence(agent, member))
+            return false;
+    return true;
+}
+
+static gs_note promise(gs_agent *agent, const gs_note_header *request, const gs_view *proposal) {
+    if (!may_vote(agent, request) || !fence_neighbours(agent, proposal) ||
+        !may_vote(agent, request))
+        return gs_agent_note(agent, GS_NOTE_STATUS);
+    agent->promised = request->ballot;
+    gs_note reply = agent->accepted_ballot ? reply_with(agent, GS_NOTE_AGREED, agent->accepted,
+                                                        gs_view_bytes(agent->accepted->size))
+                                           : gs_agent_note(agent, GS_NOTE_AGREED);
+    reply.header.ballot = agent->accepted_ballot;
+    return reply;
+}
+
+static gs_note accept_view(gs_agent *agent, const gs_note_header *request, const gs_view *view) {
+    if (!may_vote(agent, request))
+        return gs_agent_note(agent, GS_NOTE_STATUS);
+    agent->promised = agent->accepted_ballot = request->ballot;
+    gs_view_copy(agent->accepted, view);
+    return gs_agent_note(agent, GS_NOTE_AGREED);
+}
+
+enum {
+    MAX_ANNOUNCEMENTS = 4
+};
+
+/* Returns true if the group must now be told. A newcomer may miss the recovery that it caused, as
+ * when it is stopped, so it is announced again. But one that can never be let in must not disturb
+ * the job for ever. */
+static bool record_applicant(gs_agent *agent, const gs_process *process) {
+    gs_applicant *applicant = &agent->applicants[process->seat];
+    applicant->process = *process;
+    if (!agent->takes_newcomers || gs_agent_rank(agent) != 0 ||
+        gs_view_find_seat(agent->view, process->seat) >= 0)
+        return false;
+    if (applicant->announced != process->incarnation)
+        applicant->announcements = 0;
+    else if (applicant->announced_in == agent->view->generation ||
+             applicant->announcements == MAX_ANNOUNCEMENTS)
+        return false;
+    applicant->announced = process->incarnation;
+    applicant->announced_in = agent->view->generation;
+    applicant->announcements++;
+    return true;
+}
+
+static gs_note answer_poll(gs_agent *agent, const gs_note_header *request, bool *announces) {
+    const gs_view *view = agent->view;
+    if (view->size &&
+        (!request->job || (request->job == view->job && request->generation < view->generation)))
+        return reply_with(agent, GS_NOTE_STATUS, view, gs_view_bytes(view->size));
+    bool applies = request->presence == GS_READY && request->job == view->job &&
+                   gs_view_find(view, request->sender.incarnation) < 0;
+    if (applies && request->description == agent->description_digest)
+        *announces = record_applicant(agent, &request->sender);
+    else if (applies && agent->description && gs_agent_rank(agent) >= 0)
+        return reply_with(agent, GS_NOTE_DIFFERS, agent->description,
+                          gs_min(strlen(agent->description) + 1, GS_MAX_PAYLOAD));
+    return gs_agent_note(agent, GS_NOTE_STATUS);
+}
+
+static gs_note dispatch(gs_agent *agent, gs_note *request, bool *announces) {
+    const gs_note_header *header = &request->header;
+    const gs_view *view = gs_note_view(request, agent->rendezvous.size);
+    bool fits = header->seats == agent->rendezvous.size &&
+                header->min_workers == agent->min_workers && header->sender.seat >= 0 &&
+                header->sender.seat < header->seats;
+    if (agent->presence == GS_DEAD) {
+        /* The coordinator's ballot is never 0 once it polls all members. */
+        agent->death_was_heard |= header->kind == GS_NOTE_POLL && header->ballot > 0;
+        pthread_cond_broadcast(&agent->changed);
+    } else if (fits && header->kind == GS_NOTE_POLL) {
+        return answer_poll(agent, header, announces);
+    } else if (fits && view && header->kind == GS_NOTE_PREPARE) {
+        return promise(agent, header, view);
+    } else if (fits && view && header->kind == GS_NOTE_ACCEPT) {
+        return accept_view(agent, header, view);
+    } else if (fits && view && header->kind == GS_NOTE_TELL &&
+               header->target == agent->self.incarnation) {
+        gs_agent_learn(agent, view, header->presence);
+    }
+    return gs_agent_note(agent, GS_NOTE_STATUS);
+}
+
+gs_note gs_answer_request(gs_agent *agent, gs_note *request) {
+    bool announces = false;
+    pthread_mutex_lock(&agent->lock);
+    gs_fence_read_inbox(agent);
+    gs_note reply = dispatch(agent, request, &announces);
+    pthread_mutex_unlock(&agent->lock);
+    if (announces)
+        agent->owner.announce(agent->owner.context, &request->header.sender);
+    reply.header.nonce = request->header.nonce;
+    gs_note_sign(&reply, &agent->key);
+    return reply;
+}
+
+/* ---- The server ------------------------------------------------------------------------------ */
+
+enum {
+    LOCAL,
+    NETWORK,
+    WAKE,
+    FIXED
+};
+
+typedef struct connection {
+    gs_note note; /* the request, and then the reply */
+    uint64_t serial;
+} connection;
+
+typedef struct server {
+    gs_agent *agent;
+    struct pollfd sockets[FIXED + GS_SERVER_CONNECTIONS];
+    connection connections[GS_SERVER_CONNECTIONS];
+    int count;
+    uint64_t accepted;
+} server;
+
+static void drop(server *state, int index) {
+    gs_socket_close(&state->sockets[FIXED + index].fd);
+    free(state->connections[index].note.payload);
+    state->count--;
+    state->sockets[FIXED + index] = state->sockets[FIXED + state->count];
+    state->connections[index] = state->connections[state->count];
+}
+
+static void serve(server *state, int index) {
+    struct pollfd *socket = &state->sockets[FIXED + index];
+    gs_note *note = &state->connections[index].note;
+    int error = 0;
+    if (socket->events == POLLIN &&
+        !(error = gs_note_receive(socket->fd, &state->agent->key, note))) {
+        gs_note reply = gs_answer_request(state->agent, note);
+        free(note->payload);
+        *note = reply;
+        socket->events = POLLOUT;
+    }
+    if (!error)
+        error = gs_note_send(socket->fd, note);
+    if (error != EAGAIN)
+        drop(state, index);
+}
+
+/* An asker whose connection is dropped asks again. */
+static void drop_oldest(server *state) {
+    int oldest = 0;
+    for (int index = 1; index < state->count; index++)
+        if (state->connections[index].serial < state->connections[oldest].serial)
+            oldest = index;
+    drop(state, oldest);
+}
+
+static void accept_one(server *state, int which) {
+    pid_t pid;
+    int socket = gs_accept(state->sockets[which].fd);
+    if (socket < 0 && errno != EAGAIN)
+        gs_sleep(0.01);
+    if (socket < 0 || (which == LOCAL && !gs_socket_is_same_user(socket, &pid))) {
+        gs_socket_close(&socket);
+        return;
+    }
+    if (state->count == GS_SERVER_CONNECTIONS)
+        drop_oldest(state);
+    state->sockets[FIXED + state->count] = (struct pollfd){.fd = socket, .events = POLLIN};
+    state->connections[state->count] = (connection){.serial = state->accepted++};
+    serve(state, state->count++);
+}
+
+void *gs_server_run(void *agent) {
+    server state = {.agent = agent};
+    state.sockets[LOCAL] = (struct pollfd){state.agent->local_listener, POLLIN, 0};
+    state.sockets[NETWORK] = (struct pollfd){state.agent->network_listener, POLLIN, 0};
+    state.sockets[WAKE] = (struct pollfd){state.agent->wake, POLLIN, 0};
+    while (!state.agent->must_stop) {
+        if (poll(state.sockets, (nfds_t)FIXED + state.count, -1) <= 0)
+            continue;
+        for (int index = state.count - 1; index >= 0; index--)
+            if (state.sockets[FIXED + index].revents)
+                serve(&state, index);
+        for (int which = LOCAL; which <= NETWORK; which++)
+            if (state.sockets[which].revents)
+                accept_one(&state, which);
+    }
+    while (state.count > 0)
+        drop(&state, 0);
+    return NULL;
+}

@@ -1,0 +1,270 @@
+/* What the files of the membership protocol share. */
+#ifndef GRADSYNC_MEMBERSHIP_INTERNAL_H
+#define GRADSYNC_MEMBERSHIP_INTERNAL_H
+
+#include "base/checksum.h"
+#include "base/error.h"
+#include "base/system.h"
+#include "membership/membership.h"
+#include "net/net.h"
+
+#include <poll.h>
+#include <stdatomic.h>
+
+/* ---- Messages -------------------------------------------------------------------------------- */
+
+/* The membership protocol's messages. A connection carries one request and its reply, each signed
+ * with the job's key. Whoever lacks the key gets no reply. */
+
+typedef enum gs_note_kind {
+    GS_NOTE_POLL,
+    GS_NOTE_PREPARE, /* with the view that the sender would propose */
+    GS_NOTE_ACCEPT,  /* with the view that it does propose */
+    GS_NOTE_TELL,    /* with a view that has been decided */
+    /* Replies. */
+    GS_NOTE_STATUS, /* with the view, if the asker's is older */
+    GS_NOTE_AGREED, /* to PREPARE with the view accepted before, if any; or to ACCEPT */
+    GS_NOTE_DIFFERS /* with the job's description, since the newcomer's is another */
+} gs_note_kind;
+
+/* The struct has no padding. Like the handshake's, it is sent as raw bytes. */
+typedef struct gs_note_header {
+    uint32_t protocol, kind;
+    uint64_t nonce;  /* a reply repeats the request's */
+    uint64_t target; /* the incarnation that a request is for, so that it cannot be replayed */
+    gs_process sender;
+    uint32_t presence; /* the sender's: BUSY, READY or DEAD */
+    int32_t seats, min_workers;
+    uint32_t payload_bytes;
+    uint64_t job, generation; /* of the sender's view; job is 0 if it has none */
+    uint64_t description;     /* a digest of the sender's tensors and options, or 0 */
+    uint64_t ballot;          /* in a reply: that of the accepted view, or else the promised one */
+    gs_digest payload_digest, proof;
+} gs_note_header;
+
+typedef struct gs_note {
+    gs_note_header header;
+    void *payload;
+    size_t moved; /* bytes sent or received so far */
+} gs_note;
+
+enum {
+    GS_MAX_PAYLOAD = 16 << 20
+};
+
+void gs_note_set_payload(gs_note *note, void *payload, size_t bytes);
+void gs_note_sign(gs_note *note, const gs_digest *key);
+
+/* These two move what the socket allows. They return 0 when the note is complete, EAGAIN, or
+ * another errno value. */
+int gs_note_send(int socket, gs_note *note);
+/* The caller frees the payload. Gives the sender the address that it has on this connection. */
+int gs_note_receive(int socket, const gs_digest *key, gs_note *note);
+
+/* The payload as a view, or NULL. Members on the sender's machine get the sender's address. */
+const gs_view *gs_note_view(gs_note *note, int seats);
+
+/* ---- The agent ------------------------------------------------------------------------------- */
+
+/* One process's part in the membership protocol, which its threads share. */
+
+enum {
+    GS_SLOTS = 4
+};
+
+typedef struct gs_applicant {
+    gs_process process;    /* its incarnation is 0 if nobody has applied for the seat */
+    uint64_t announced;    /* the incarnation for which the group has been given JOINED */
+    int announcements;     /* how often, at most once in a generation */
+    uint64_t announced_in; /* the last of those generations */
+    gs_address previous;   /* where the seat's last holder ran */
+} gs_applicant;
+
+struct gs_agent {
+    /* Constant once the threads run. */
+    gs_rendezvous rendezvous; /* `rank` is the seat, and `size` the number of seats */
+    gs_agent_owner owner;
+    gs_digest key;
+    int min_workers, index;
+    bool uses_network;
+    uint64_t machine;
+    pid_t pid;
+    int local_listener, network_listener, inbox, wake;
+    pthread_t server, inviter;
+    bool has_server, has_inviter;
+    atomic_bool must_stop;
+
+    pthread_mutex_t lock; /* guards all that follows */
+    pthread_cond_t changed;
+    gs_process self;
+    gs_presence presence;
+    gs_view *view;        /* the latest that is known to be decided */
+    uint64_t entered;     /* 1 + the generation that the owner was last given */
+    int local_rank;       /* -1 until it is known */
+    bool was_excluded;    /* an earlier incarnation was a member */
+    bool takes_newcomers; /* the group is in use */
+    bool coordinates;
+    bool death_was_heard;
+    uint64_t promised, accepted_ballot; /* ballots for the view after this one */
+    gs_view *accepted;
+    gs_applicant *applicants; /* by seat */
+    char *description;
+    uint64_t description_digest;
+};
+
+/* The name of a process's listening socket, or of its inbox. */
+uint64_t gs_agent_local_name(const gs_agent *agent, int seat, int slot, bool inbox);
+/* The port on which a seat's holder listens if it is free. */
+uint16_t gs_agent_port_of(const gs_agent *agent, int seat);
+
+/* The rest need the lock. */
+
+static inline int gs_agent_rank(const gs_agent *agent) {
+    return gs_view_find(agent->view, agent->self.incarnation);
+}
+
+/* Starts a note with what this process is and knows. */
+gs_note gs_agent_note(const gs_agent *agent, gs_note_kind kind);
+/* Takes over a decided view, unless it is old or another job's. */
+void gs_agent_learn(gs_agent *agent, const gs_view *view, gs_presence of_sender);
+/* Ends this incarnation, and starts one that is no member. */
+void gs_agent_exclude_self(gs_agent *agent);
+
+/* ---- Requests -------------------------------------------------------------------------------- */
+
+/* Sending one request to many processes at once, and collecting their replies. */
+
+typedef struct gs_question {
+    gs_process to; /* without an incarnation, whoever listens there */
+    gs_note request, reply;
+    int error; /* 0 if there is a reply, or else an errno value */
+} gs_question;
+
+/* A list of questions, which is used again and again by one thread. */
+typedef struct gs_round {
+    gs_agent *agent;
+    const gs_patience *patience;
+    gs_question *questions;
+    struct pollfd *sockets;
+    int count, capacity;
+    gradsync_status interruption; /* once this is not OK, nothing more is asked */
+} gs_round;
+
+gradsync_status gs_round_create(gs_agent *agent, const gs_patience *patience, gs_round *round);
+void gs_round_destroy(gs_round *round);
+void gs_round_clear(gs_round *round);
+/* Ignores the process if the list is full. */
+void gs_round_add(gs_round *round, const gs_process *process);
+
+/* Call these without the lock. */
+/* Waits for the replies, for a limited time, and learns any newer view that they hold. `view` is
+ * the payload, or NULL. Unless it tells a view, it gives up as soon as a newer one is known. */
+void gs_round_ask(gs_round *round, gs_note_kind kind, uint64_t ballot, gs_view *view);
+/* After a poll: passes the view on to those whose replies show that they lack it. */
+void gs_round_tell_laggards(gs_round *round, gs_view *view);
+/* Asks the owner whether to go on, and returns false if not. */
+bool gs_round_may_go_on(gs_round *round);
+
+/* ---- Fences ---------------------------------------------------------------------------------- */
+
+/* Fencing the members on this machine that a proposal leaves out. Each process has an inbox, a
+ * datagram socket, which takes a fence even while the process is stopped. A process reads its inbox
+ * after it has fenced others and before it votes, so of two that fence each other, at most one
+ * votes. */
+
+/* Returns the socket, or -1 with errno set. */
+int gs_fence_open_inbox(uint64_t name);
+
+/* These need the lock. */
+/* Returns true once the member, which is on this machine, is dead or will never vote again. */
+bool gs_fence(const gs_agent *agent, const gs_process *member);
+/* Excludes this process if it has been fenced. */
+void gs_fence_read_inbox(gs_agent *agent);
+
+/* ---- The acceptor ---------------------------------------------------------------------------- */
+
+/* How a process answers requests: as a voter, as a source of news, and as a door for newcomers. */
+
+/* Gives a signed reply, whose payload the caller frees. Call it without the lock. */
+gs_note gs_answer_request(gs_agent *agent, gs_note *request);
+
+/* ---- The server ------------------------------------------------------------------------------ */
+
+/* The thread that answers other processes. It sleeps while nobody asks. One poll() serves all
+ * connections, so a silent or garbled one delays no other. */
+
+enum {
+    GS_SERVER_CONNECTIONS = 128
+};
+
+/* Runs until the agent's `must_stop` is set and its `wake` is written. */
+void *gs_server_run(void *agent);
+
+/* ---- Finding the job ------------------------------------------------------------------------- */
+
+/* How a process that starts finds its job, and how a job finds a process that cannot. */
+
+/* Starts zeroed. The caller ends the resolver. */
+typedef struct gs_search {
+    gs_resolver resolver;
+    int next; /* the next of the places to try besides seat 0 */
+    bool has_reached_seat0;
+} gs_search;
+
+/* Polls seat 0 and a few other places where a member might listen, so as to learn its view. */
+gradsync_status gs_search_once(gs_search *search, gs_round *round);
+
+/* A thread's function. A replacement on a machine where no member is left has no address to ask,
+ * so the job polls the free seats' last addresses. Takes the agent. */
+void *gs_invite_newcomers(void *argument);
+
+/* ---- Elections ------------------------------------------------------------------------------- */
+
+/* One wait for a new generation, as the waiting thread sees it. */
+
+typedef struct gs_meeting {
+    gs_agent *agent;
+    gs_round round;
+    gs_search search;
+    double started, timeout_s;
+    /* Copies of the agent's, which may change at any time. */
+    gs_view *view;
+    gs_process self;
+    int rank; /* in `view`, or -1 */
+    /* By rank in `view`. */
+    gs_presence *presence;
+    double *heard_at;
+    double view_since; /* for a newcomer: when the view last seemed to have members */
+    gs_view *proposal;
+    uint64_t ballot;     /* the highest that has been seen */
+    double pause_s;      /* before the next attempt */
+    gs_strbuf obstacle;  /* completes "waiting for" */
+    double next_poll_at; /* a follower asks nobody before this time */
+} gs_meeting;
+
+/* One try to get further. An error ends the meeting. */
+typedef gradsync_status gs_attempt(gs_meeting *meeting);
+
+/* Repeats `attempt` until this process is in a new generation, or with `any_view` knows of one. */
+gradsync_status gs_meeting_hold(gs_agent *agent, const gs_patience *patience, gs_attempt *attempt,
+                                bool any_view, gs_place *place);
+
+/* Polls these ranks, and updates their presence. The replies stay in the round. */
+void gs_meeting_poll(gs_meeting *meeting, int first, int end, uint64_t ballot);
+/* Appends to the proposal the applicants for its free seats that still answer and are ready. */
+void gs_meeting_add_applicants(gs_meeting *meeting);
+/* Gives the proposal what its control channel needs. This process must be its rank 0. */
+gradsync_status gs_meeting_complete_proposal(gs_meeting *meeting);
+/* Tells its members, and this process, that the proposal is decided. */
+void gs_meeting_announce(gs_meeting *meeting);
+/* Whether the agent has learnt a newer view, or been excluded, during this attempt. */
+bool gs_meeting_is_outdated(const gs_meeting *meeting);
+
+/* ---- Applying to join ------------------------------------------------------------------------ */
+
+/* A process that is no member asks the job to let it in. */
+
+/* Fails if this process differs from the job, if its seat is taken, or if the job has ended. */
+gradsync_status gs_apply(gs_meeting *meeting);
+
+#endif
