@@ -8,8 +8,8 @@
 extern "C" {
 #endif
 
-#include "model/stages.h"
-#include "model/staging.h"
+#include "rules/stages.h"
+#include "rules/staging.h"
 
 /* Each loads one file's kernels now, since a first launch may wait for the whole device. */
 cudaError_t gs_preload_moves(void);
@@ -129,12 +129,12 @@ cudaError_t gs_launch_mark(gs_progress_mark mark, cudaStream_t stream);
 
 /* A step's result, in mapped host memory. Unless all_used is set, the counts that
  * gs_unused_words() describes follow it. */
-typedef struct gs_report {
+typedef struct gs_step_report {
     gs_outcome outcome;
     uint64_t replays;
     uint64_t all_used;
     gs_failed_steps failed;
-} gs_report;
+} gs_step_report;
 
 /* What gs_finish_args holds for a reducer's own group, but for its model_group. */
 typedef struct gs_model_args {
@@ -157,7 +157,7 @@ typedef struct gs_finish_args {
     uint64_t *disagreed;
     gs_outcome *outcome;
     gradsync_verdict *verdict; /* or NULL */
-    gs_report *report;
+    gs_step_report *report;
     gs_model_args model;
     gs_progress_mark mark;
 } gs_finish_args;

@@ -1,4 +1,4 @@
-// The sum of squares, as model/norm.h defines it. A block gathers its tiles' sums in shared memory.
+// The sum of squares, as rules/norm.h defines it. A block gathers its tiles' sums in shared memory.
 #pragma once
 
 #include "tile.cuh"

@@ -46,7 +46,7 @@ function(add_source_directories target)
   target_sources(${target} PRIVATE ${sources})
 endfunction()
 
-add_source_directories(gradsync_internal net model safetensors bootstrap control control/hub
+add_source_directories(gradsync_internal net rules safetensors bootstrap control control/hub
                        membership core/group core/reducer core/recovery core/checkpoint)
 add_subdirectory(base)
 add_subdirectory(backend)

@@ -5,8 +5,8 @@ check=$(realpath "$(dirname "$0")/../scripts/check_layers.py")
 cd "$(mktemp -d)"
 trap 'rm -r "$PWD"' EXIT
 
-mkdir -p src/{base,net,model,cli/run,cli/plan,unlisted} cuda tests
-touch src/{base/a,base/b,net/c,model/d,cli/run/e}.h tests/f.h
+mkdir -p src/{base,net,rules,cli/run,cli/plan,unlisted} cuda tests
+touch src/{base/a,base/b,net/c,rules/d,cli/run/e}.h tests/f.h
 echo '#include "base/b.h"' >src/base/a.c
 echo '#include "base/a.h"' >src/net/c.c
 python3 "$check" .
@@ -24,7 +24,7 @@ expect_refusal() {
 
 expect_refusal src/base/up.c '"net/c.h"' "src/base/up.c: includes src/net/c.h"
 expect_refusal src/base/up.c '"../net/c.h"' "src/base/up.c: includes src/net/c.h"
-expect_refusal src/net/beside.c '"model/d.h"' "not in or below src/net"
+expect_refusal src/net/beside.c '"rules/d.h"' "not in or below src/net"
 expect_refusal cuda/kernel.cu '"net/c.h"' "not in or below cuda"
 expect_refusal src/cli/plan/beside.c '"cli/run/e.h"' "not in or below src/cli/plan"
 expect_refusal src/cli/main.c '<f.h>' "includes tests/f.h"

@@ -9,8 +9,8 @@
 #define GRADSYNC_BACKEND_BACKEND_H
 
 #include "control/control.h"
-#include "model/buffers.h"
-#include "model/stages.h"
+#include "rules/buffers.h"
+#include "rules/stages.h"
 
 #include <stddef.h>
 #include <stdint.h>

@@ -5,20 +5,20 @@
 
 #include <gradsync/gradsync.h>
 
-typedef enum gs_range {
-    GS_RANGE_STEP,
-    GS_RANGE_FLATTEN,
-    GS_RANGE_REDUCE,
-    GS_RANGE_UNFLATTEN,
-    GS_RANGES
-} gs_range;
+typedef enum gs_trace_label {
+    GS_TRACE_STEP,
+    GS_TRACE_FLATTEN,
+    GS_TRACE_REDUCE,
+    GS_TRACE_UNFLATTEN,
+    GS_TRACE_LABELS
+} gs_trace_label;
 
 /* Pushed ranges nest within one thread. `index` is the bucket's. */
-void gs_trace_push(gs_range range, uint64_t index, uint64_t bytes);
+void gs_trace_push(gs_trace_label range, uint64_t index, uint64_t bytes);
 void gs_trace_pop(void);
 
 /* A started range may end on another thread, as a step may. */
-uint64_t gs_trace_start(gs_range range, uint64_t index, uint64_t bytes);
+uint64_t gs_trace_start(gs_trace_label range, uint64_t index, uint64_t bytes);
 void gs_trace_end(uint64_t started);
 
 void gs_trace_name_thread(const char *name);

@@ -1,13 +1,13 @@
 /* For builds without the NVTX headers. */
 #include "base/trace.h"
 
-void gs_trace_push(gs_range range, uint64_t index, uint64_t bytes) {
+void gs_trace_push(gs_trace_label range, uint64_t index, uint64_t bytes) {
     (void)range, (void)index, (void)bytes;
 }
 
 void gs_trace_pop(void) {}
 
-uint64_t gs_trace_start(gs_range range, uint64_t index, uint64_t bytes) {
+uint64_t gs_trace_start(gs_trace_label range, uint64_t index, uint64_t bytes) {
     (void)range, (void)index, (void)bytes;
     return 0;
 }

@@ -6,18 +6,18 @@
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static nvtxDomainHandle_t domain;
-static nvtxStringHandle_t names[GS_RANGES];
+static nvtxStringHandle_t names[GS_TRACE_LABELS];
 
 static void create_domain(void) {
-    static const char *const texts[GS_RANGES] = {"step", "flatten", "reduce", "unflatten"};
+    static const char *const texts[GS_TRACE_LABELS] = {"step", "flatten", "reduce", "unflatten"};
     domain = nvtxDomainCreateA("gradsync");
-    for (int range = 0; range < GS_RANGES; range++)
+    for (int range = 0; range < GS_TRACE_LABELS; range++)
         names[range] = nvtxDomainRegisterStringA(domain, texts[range]);
 }
 
 /* A range has one payload, so the index goes into its category. Names stay few, which lets
  * `nsys stats` sum them. */
-static nvtxEventAttributes_t describe(gs_range range, uint64_t index, uint64_t bytes) {
+static nvtxEventAttributes_t describe(gs_trace_label range, uint64_t index, uint64_t bytes) {
     pthread_once(&once, create_domain);
     return (nvtxEventAttributes_t){.version = NVTX_VERSION,
                                    .size = NVTX_EVENT_ATTRIB_STRUCT_SIZE,
@@ -28,7 +28,7 @@ static nvtxEventAttributes_t describe(gs_range range, uint64_t index, uint64_t b
                                    .message.registered = names[range]};
 }
 
-void gs_trace_push(gs_range range, uint64_t index, uint64_t bytes) {
+void gs_trace_push(gs_trace_label range, uint64_t index, uint64_t bytes) {
     nvtxEventAttributes_t attributes = describe(range, index, bytes);
     nvtxDomainRangePushEx(domain, &attributes);
 }
@@ -37,7 +37,7 @@ void gs_trace_pop(void) {
     nvtxDomainRangePop(domain);
 }
 
-uint64_t gs_trace_start(gs_range range, uint64_t index, uint64_t bytes) {
+uint64_t gs_trace_start(gs_trace_label range, uint64_t index, uint64_t bytes) {
     nvtxEventAttributes_t attributes = describe(range, index, bytes);
     return nvtxDomainRangeStartEx(domain, &attributes);
 }

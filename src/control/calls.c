@@ -114,10 +114,10 @@ bool gs_control_abort_if_interrupted(gs_control *control) {
 
 static void ask_who_is_awaited(gs_control *control) {
     pthread_mutex_lock(&control->lock);
-    if (control->membership.size > 1 && control->report.query_sent_at == 0) {
+    if (control->rank_info.size > 1 && control->report.query_sent_at == 0) {
         control->report.queries++;
         control->report.query_sent_at = gs_running_time();
-        gs_report_send(control);
+        gs_heartbeat_send(control);
     }
     pthread_mutex_unlock(&control->lock);
 }
@@ -129,7 +129,7 @@ static gradsync_status fail_after_exit(gs_control *control) {
     pthread_mutex_unlock(&control->lock);
     return gs_control_fail(control, GRADSYNC_ERR_PEER,
                            "rank %d exited during %s, without destroying its group",
-                           gs_job_rank(&control->membership, hub_status.exited_rank),
+                           gs_job_rank(&control->rank_info, hub_status.exited_rank),
                            gs_call_describe(&hub_status.exited_after, call));
 }
 
@@ -206,7 +206,7 @@ static void record(gs_control *control, const gs_call *call) {
         await_agreement(control, index - CALLS_BETWEEN_REQUESTS) != GRADSYNC_OK)
         return;
     gs_history_put(control->calls.history, index, call, control->calls.hash);
-    gs_last_call_publish(&control->calls.last_calls, control->membership.rank, index, call);
+    gs_last_call_publish(&control->calls.last_calls, control->rank_info.rank, index, call);
     if (index % CALLS_BETWEEN_REQUESTS == 0) {
         pthread_mutex_lock(&control->lock);
         request_agreement(control, index);
@@ -235,7 +235,7 @@ static bool is_released(const gs_control *control) {
 
 static gradsync_status run_setup(gs_control *control, gs_setup *setup) {
     GS_TRY(gs_control_status(control));
-    if (control->membership.size == 1)
+    if (control->rank_info.size == 1)
         return GRADSYNC_OK;
     pthread_mutex_lock(&control->lock);
     setup->serial = control->setup.serial + 1;
@@ -262,25 +262,25 @@ gradsync_status gs_control_broadcast(gs_control *control, void *data, size_t siz
 gradsync_status gs_control_gather(gs_control *control, const void *mine, size_t size, void *all) {
     if (size > GS_CHUNK_SIZE)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "cannot gather %zu bytes from each rank", size);
-    if (control->membership.size == 1 && size > 0)
+    if (control->rank_info.size == 1 && size > 0)
         memmove(all, mine, size);
     return run_setup(
         control, &(gs_setup){.kind = GS_SETUP_GATHER, .size = size, .source = mine, .target = all});
 }
 
 gradsync_status gs_control_sum(gs_control *control, uint64_t *value) {
-    if (control->membership.size == 1)
+    if (control->rank_info.size == 1)
         return gs_control_status(control);
     GS_TRY(gs_control_gather(control, value, sizeof *value, control->terms));
-    for (int rank = 1; control->terms && rank < control->membership.size; rank++)
+    for (int rank = 1; control->terms && rank < control->rank_info.size; rank++)
         *value += control->terms[rank];
     return gs_control_broadcast(control, value, sizeof *value);
 }
 
 gradsync_status gs_control_share_descriptor(gs_control *control, int *descriptor) {
-    if (control->membership.machines > 1)
+    if (control->rank_info.machines > 1)
         return gs_error(GRADSYNC_ERR_UNSUPPORTED, "a descriptor cannot be shared across machines");
-    if (control->membership.rank == 0)
+    if (control->rank_info.rank == 0)
         return run_setup(control,
                          &(gs_setup){.kind = GS_SETUP_DESCRIPTOR, .descriptor = *descriptor});
     gs_setup setup = {.kind = GS_SETUP_DESCRIPTOR, .descriptor = -1};

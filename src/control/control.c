@@ -54,7 +54,7 @@ static void dispatch(gs_control *control, uint64_t data) {
 static double next_pause(const gs_control *control, double until_tick, double *poll_interval_s) {
     if (control->hub && control->hub->poll_deadline > 0)
         until_tick = fmin(until_tick, control->hub->poll_deadline - gs_running_time());
-    if (!gs_report_is_awaited(control)) {
+    if (!gs_heartbeat_is_awaited(control)) {
         *poll_interval_s = 0;
         return until_tick;
     }
@@ -64,7 +64,7 @@ static double next_pause(const gs_control *control, double until_tick, double *p
 
 static void *serve(void *argument) {
     gs_control *control = argument;
-    double tick_s = gs_tick_s(control->membership.size), next_tick = gs_running_time() + tick_s,
+    double tick_s = gs_tick_s(control->rank_info.size), next_tick = gs_running_time() + tick_s,
            poll_interval_s = 0;
     pthread_mutex_lock(&control->lock);
     while (!control->loop.must_stop) {
@@ -112,14 +112,14 @@ void gs_loop_stop(gs_control *control) {
 void gs_control_leave(gs_control *control) {
     pthread_mutex_lock(&control->lock);
     control->report.flags |= GS_REPORT_LEFT;
-    gs_report_send(control);
+    gs_heartbeat_send(control);
     pthread_mutex_unlock(&control->lock);
 }
 
 /* Rank 0 waits briefly for slower ranks, because only the hub can compare them with each other. */
 static void disconnect_hub(gs_control *control, double deadline) {
     control->report.wanted = control->calls.history->count;
-    gs_report_send(control);
+    gs_heartbeat_send(control);
     while (!gs_hub_can_leave(control->hub) &&
            gs_condition_wait(&control->changed, &control->lock, deadline - GS_DISCONNECT_S * 0.4)) {
     }
@@ -131,7 +131,7 @@ static void disconnect_hub(gs_control *control, double deadline) {
 
 static void disconnect_member(gs_control *control, double deadline) {
     control->report.flags |= GS_REPORT_CLOSING;
-    gs_report_send(control);
+    gs_heartbeat_send(control);
     while (control->member.uplink.is_open && control->failure.status == GRADSYNC_OK &&
            gs_condition_wait(&control->changed, &control->lock, deadline)) {
     }
@@ -193,8 +193,8 @@ gradsync_status gs_control_create(const gs_rendezvous *rendezvous, double timeou
     gs_control *made = calloc(1, sizeof *made);
     if (!made)
         return gs_out_of_memory("the control channel");
-    made->membership = (gs_membership){rendezvous->rank, rendezvous->size, rendezvous->local_rank,
-                                       .machines = 1, .job_ranks = rendezvous->job_ranks};
+    made->rank_info = (gs_rank_info){rendezvous->rank, rendezvous->size, rendezvous->local_rank,
+                                     .machines = 1, .job_ranks = rendezvous->job_ranks};
     made->timeout_s = timeout_s;
     made->loop.poller = (gs_poller){-1, -1};
     made->member.hub_status.exited_rank = -1;
@@ -205,20 +205,20 @@ gradsync_status gs_control_create(const gs_rendezvous *rendezvous, double timeou
         release(made);
         return status;
     }
-    gs_process_add(made);
+    gs_fork_list_add(made);
     *control = made;
     return GRADSYNC_OK;
 }
 
-const gs_membership *gs_control_membership(const gs_control *control) {
-    return &control->membership;
+const gs_rank_info *gs_control_rank_info(const gs_control *control) {
+    return &control->rank_info;
 }
 
 void gs_control_destroy(gs_control *control) {
     if (!control)
         return;
-    gs_process_remove(control);
-    gs_failure_settle(control);
+    gs_fork_list_remove(control);
+    gs_failure_flush(control);
     if (control->loop.has_thread && !control->process.is_forked_copy) {
         gs_control_disconnect(control, 0);
         gs_loop_stop(control);

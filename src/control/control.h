@@ -15,18 +15,17 @@ struct gs_rendezvous;
 /* ---- Joining and leaving --------------------------------------------------------------------- */
 
 /* This rank's position in its group. It does not change after joining. */
-typedef struct gs_membership {
+typedef struct gs_rank_info {
     int rank, size;
     int local_rank; /* the launcher's, or else the position among the machine's ranks */
     int machines;
     const int *job_ranks; /* in a part, each rank's number in the whole job; else NULL */
-} gs_membership;
+} gs_rank_info;
 
 /* The number by which messages name a rank. */
-static inline int gs_job_rank(const gs_membership *membership, int rank) {
-    return membership->job_ranks && rank >= 0 && rank < membership->size
-               ? membership->job_ranks[rank]
-               : rank;
+static inline int gs_job_rank(const gs_rank_info *rank_info, int rank) {
+    return rank_info->job_ranks && rank >= 0 && rank < rank_info->size ? rank_info->job_ranks[rank]
+                                                                       : rank;
 }
 
 /* Joining is aborted when gs_joining_is_interrupted(). */
@@ -46,7 +45,7 @@ gradsync_status gs_control_join(const struct gs_rendezvous *rendezvous, double t
                                 gs_control **control);
 /* Makes a group of one rank, with no socket and no thread. All functions here work on it. */
 gradsync_status gs_control_alone(double timeout_s, gs_control **control);
-const gs_membership *gs_control_membership(const gs_control *control);
+const gs_rank_info *gs_control_rank_info(const gs_control *control);
 
 /* Whether this process is a forked child of the one that the group belongs to. The group has then
  * failed, and its backend, whose threads and mappings are missing, must not be used. */

@@ -40,7 +40,7 @@ void gs_notice_close(gs_notice *notice) {
 
 /* ---- The text of failures -------------------------------------------------------------------- */
 
-gs_failure gs_failure_mismatch(const gs_membership *group, int rank_a, const gs_call *call_a,
+gs_failure gs_failure_mismatch(const gs_rank_info *group, int rank_a, const gs_call *call_a,
                                int rank_b, const gs_call *call_b) {
     char a[GS_CALL_TEXT_SIZE], b[GS_CALL_TEXT_SIZE];
     rank_a = gs_job_rank(group, rank_a);
@@ -52,7 +52,7 @@ gs_failure gs_failure_mismatch(const gs_membership *group, int rank_a, const gs_
                          swap ? rank_a : rank_b, gs_call_describe(swap ? call_a : call_b, b));
 }
 
-gs_failure gs_failure_earlier_mismatch(const gs_membership *group, int leaver, const gs_call *last,
+gs_failure gs_failure_earlier_mismatch(const gs_rank_info *group, int leaver, const gs_call *last,
                                        int other) {
     char text[GS_CALL_TEXT_SIZE];
     return gs_failure_of(
@@ -61,7 +61,7 @@ gs_failure gs_failure_earlier_mismatch(const gs_membership *group, int leaver, c
         gs_job_rank(group, leaver), gs_call_describe(last, text), gs_job_rank(group, other));
 }
 
-gs_failure gs_failure_rank_left(const gs_membership *group, int leaver, const gs_position *end,
+gs_failure gs_failure_rank_left(const gs_rank_info *group, int leaver, const gs_position *end,
                                 int other, const gs_position *beyond) {
     char text[GS_CALL_TEXT_SIZE];
     gs_failure failure = gs_failure_of(
@@ -74,12 +74,12 @@ gs_failure gs_failure_rank_left(const gs_membership *group, int leaver, const gs
     return failure;
 }
 
-void gs_describe_rank(gs_strbuf *buffer, const gs_membership *group, const gs_identity *identity) {
+void gs_describe_rank(gs_strbuf *buffer, const gs_rank_info *group, const gs_identity *identity) {
     gs_strbuf_add(buffer, "rank %d (process %d on %s)", gs_job_rank(group, identity->rank),
                   identity->pid, identity->host);
 }
 
-gs_failure gs_failure_rank_lost(const gs_membership *group, const gs_identity *lost, bool is_local,
+gs_failure gs_failure_rank_lost(const gs_rank_info *group, const gs_identity *lost, bool is_local,
                                 bool garbled, const gs_call *last) {
     char text[GS_CALL_TEXT_SIZE];
     gs_failure failure = {.status = GRADSYNC_ERR_PEER};
@@ -115,7 +115,7 @@ void gs_failure_adopt(gs_control *control, const gs_failure *failure) {
     if (control->failure.notify)
         control->failure.notify(control->failure.notify_context);
     control->report.flags |= GS_REPORT_NOTIFIED;
-    gs_report_send(control);
+    gs_heartbeat_send(control);
     gs_notice_post(&control->failure.notice, GS_LOG_ERROR, gs_own_job_rank(control),
                    &control->failure.message);
     control->failure.status = status_here(control, failure);
@@ -128,20 +128,20 @@ void gs_failure_propose(gs_control *control, const gs_failure *failure, bool app
         return;
     control->failure.proposal = (gs_proposal){*failure, .append_awaited = append_awaited};
     control->failure.proposed_at = gs_running_time();
-    gs_report_send(control);
+    gs_heartbeat_send(control);
 }
 
 gs_strbuf gs_describe_silent_hub(const gs_control *control) {
     char text[GS_CALL_TEXT_SIZE];
     gs_call last = gs_last_call_of_hub(control);
     gs_strbuf buffer = {0};
-    if (control->membership.size == 1) {
+    if (control->rank_info.size == 1) {
         gs_strbuf_add(&buffer, "rank %d's own work", gs_own_job_rank(control));
     } else if (gs_member_hub_has_left(&control->member)) {
         gs_strbuf_add(&buffer, "a rank that cannot be named, since rank %d left after %s",
-                      gs_job_rank(&control->membership, 0), gs_call_describe(&last, text));
+                      gs_job_rank(&control->rank_info, 0), gs_call_describe(&last, text));
     } else {
-        gs_describe_rank(&buffer, &control->membership, &control->member.hub_identity);
+        gs_describe_rank(&buffer, &control->rank_info, &control->member.hub_identity);
         gs_strbuf_add(&buffer, ", which is stopped or cut off; its last %scall was %s",
                       control->member.uplink.is_local ? "" : "reported ",
                       gs_call_describe(&last, text));
@@ -184,7 +184,7 @@ static void propose_and_await(gs_control *control, const gs_failure *failure, bo
     pthread_mutex_unlock(&control->lock);
 }
 
-void gs_failure_settle(gs_control *control) {
+void gs_failure_flush(gs_control *control) {
     if (gs_abort_is_pending(control)) {
         gs_failure failure = gs_abort_failure(control);
         propose_and_await(control, &failure, false);
@@ -197,7 +197,7 @@ gradsync_status gs_control_status(gs_control *control) {
     const gs_failure_state *failure = &control->failure;
     if (!gs_abort_is_pending(control) && failure->status == GRADSYNC_OK)
         return GRADSYNC_OK;
-    gs_failure_settle(control);
+    gs_failure_flush(control);
     if (!gs_on_library_thread() && failure->quiesce)
         failure->quiesce(failure->quiesce_context);
     return gs_error(failure->status, "%s", failure->message.text);
@@ -221,7 +221,7 @@ gradsync_status gs_control_fail(gs_control *control, gradsync_status status, con
 
 gradsync_status gs_control_fail_mismatch(gs_control *control, int rank_a, const gs_call *call_a,
                                          int rank_b, const gs_call *call_b) {
-    gs_failure failure = gs_failure_mismatch(&control->membership, rank_a, call_a, rank_b, call_b);
+    gs_failure failure = gs_failure_mismatch(&control->rank_info, rank_a, call_a, rank_b, call_b);
     return gs_failure_raise(control, &failure, false);
 }
 
@@ -246,7 +246,7 @@ static double notify_deadline(const gs_control *control) {
 }
 
 static void await_notified(gs_control *control) {
-    if (control->membership.size == 1 || control->process.is_forked_copy)
+    if (control->rank_info.size == 1 || control->process.is_forked_copy)
         return;
     pthread_mutex_lock(&control->lock);
     while (!(control->member.hub_status.flags & GS_HUB_ALL_NOTIFIED) &&
@@ -256,7 +256,7 @@ static void await_notified(gs_control *control) {
 }
 
 static void fail_and_await_notified(gs_control *relative) {
-    gs_failure_settle(relative);
+    gs_failure_flush(relative);
     await_notified(relative);
 }
 
@@ -291,7 +291,7 @@ void gs_abort_request(gs_control *control, gradsync_status status, const char *w
     }
     if (control->process.is_forked_copy)
         return;
-    if (control->membership.size > 1) {
+    if (control->rank_info.size > 1) {
         gs_poller_wake(&control->loop.poller);
         await_failure(control);
     } else {

@@ -25,18 +25,18 @@ typedef struct gs_family {
 
 static void add_member(gs_family *family, gs_control *control) {
     pthread_mutex_lock(&family->lock);
-    control->kinship.next = family->members;
+    control->family_link.next = family->members;
     family->members = control;
     pthread_mutex_unlock(&family->lock);
     pthread_mutex_lock(&control->lock);
-    control->kinship.family = family;
+    control->family_link.family = family;
     if (control->failure.status != GRADSYNC_OK)
         gs_family_fail(control, control->failure.status, NULL, control->failure.message.text);
     pthread_mutex_unlock(&control->lock);
 }
 
 gradsync_status gs_control_found_family(gs_control *control) {
-    if (control->kinship.family)
+    if (control->family_link.family)
         return GRADSYNC_OK;
     gs_family *family = calloc(1, sizeof *family);
     if (!family)
@@ -48,24 +48,24 @@ gradsync_status gs_control_found_family(gs_control *control) {
 
 void gs_control_relate(gs_control *part, gs_control *parent, const char *name) {
     pthread_mutex_lock(&part->lock);
-    gs_format(part->kinship.name, sizeof part->kinship.name, "%s", name);
-    gs_make_plain(part->kinship.name);
+    gs_format(part->family_link.name, sizeof part->family_link.name, "%s", name);
+    gs_make_plain(part->family_link.name);
     pthread_mutex_unlock(&part->lock);
-    add_member(parent->kinship.family, part);
+    add_member(parent->family_link.family, part);
 }
 
 void gs_family_leave(gs_control *control) {
-    gs_family *family = control->kinship.family;
+    gs_family *family = control->family_link.family;
     if (!family || control->process.is_forked_copy)
         return;
     pthread_mutex_lock(&family->lock);
     gs_control **link = &family->members;
     while (*link != control)
-        link = &(*link)->kinship.next;
-    *link = control->kinship.next;
+        link = &(*link)->family_link.next;
+    *link = control->family_link.next;
     bool was_last = !family->members;
     pthread_mutex_unlock(&family->lock);
-    free((void *)control->membership.job_ranks);
+    free((void *)control->rank_info.job_ranks);
     if (!was_last)
         return;
     pthread_mutex_destroy(&family->lock);
@@ -73,41 +73,41 @@ void gs_family_leave(gs_control *control) {
 }
 
 void gs_family_visit(gs_control *control, void (*visit)(gs_control *relative)) {
-    gs_family *family = control->kinship.family;
+    gs_family *family = control->family_link.family;
     if (!family)
         return;
     pthread_mutex_lock(&family->lock);
-    for (gs_control *member = family->members; member; member = member->kinship.next)
+    for (gs_control *member = family->members; member; member = member->family_link.next)
         if (member != control)
             visit(member);
     pthread_mutex_unlock(&family->lock);
 }
 
 bool gs_control_has_family(const gs_control *control) {
-    return control->kinship.family != NULL;
+    return control->family_link.family != NULL;
 }
 
 bool gs_control_is_part(const gs_control *control) {
-    return control->membership.job_ranks != NULL;
+    return control->rank_info.job_ranks != NULL;
 }
 
 int gs_own_job_rank(const gs_control *control) {
-    return gs_job_rank(&control->membership, control->membership.rank);
+    return gs_job_rank(&control->rank_info, control->rank_info.rank);
 }
 
 uint64_t gs_control_take_turns(gs_control *control, uint64_t turns) {
-    gs_family *family = control->kinship.family;
-    return family ? (family->turns += turns) - (control->kinship.turns += turns) : 0;
+    gs_family *family = control->family_link.family;
+    return family ? (family->turns += turns) - (control->family_link.turns += turns) : 0;
 }
 
 double gs_control_teardown_limit(const gs_control *control, double limit_s) {
-    const gs_family *family = control->kinship.family;
+    const gs_family *family = control->family_link.family;
     return family && gs_running_time() < family->overdue_until ? GS_OVERDUE_TEARDOWN_S : limit_s;
 }
 
 void gs_control_note_teardown_overdue(gs_control *control) {
-    if (control->kinship.family)
-        control->kinship.family->overdue_until = gs_running_time() + GS_OVERDUE_LASTS_S;
+    if (control->family_link.family)
+        control->family_link.family->overdue_until = gs_running_time() + GS_OVERDUE_LASTS_S;
 }
 
 /* ---- Failure --------------------------------------------------------------------------------- */
@@ -123,9 +123,9 @@ static void add_name(gs_strbuf *buffer, const char *name) {
 
 gs_strbuf gs_family_label(const gs_control *control, const gs_failure *failure) {
     gs_strbuf message = {0};
-    add_name(&message, control->kinship.name);
+    add_name(&message, control->family_link.name);
     gs_strbuf_add(&message, "%s", failure->message.text);
-    if (failure->status == GRADSYNC_ERR_TIMEOUT && control->kinship.family)
+    if (failure->status == GRADSYNC_ERR_TIMEOUT && control->family_link.family)
         gs_strbuf_add(&message, ". If no rank is stopped or slow, check that all ranks make the "
                                 "calls of related groups, ready included, in one order");
     return message;
@@ -133,24 +133,24 @@ gs_strbuf gs_family_label(const gs_control *control, const gs_failure *failure) 
 
 void gs_family_fail(gs_control *control, gradsync_status status, const char *what,
                     const char *text) {
-    gs_family *family = control->kinship.family;
+    gs_family *family = control->family_link.family;
     if (!family || atomic_exchange(&family->is_failing, true))
         return;
     family->failure.status = status;
     memcpy(family->failure.message.text, text, strnlen(text, GS_MESSAGE_SIZE - 1));
-    memcpy(family->name, control->kinship.name, sizeof family->name);
+    memcpy(family->name, control->family_link.name, sizeof family->name);
     family->what = what;
     family->rank = gs_own_job_rank(control);
     family->has_failed = true;
 }
 
 bool gs_family_has_failed(const gs_control *control) {
-    const gs_family *family = control->kinship.family;
+    const gs_family *family = control->family_link.family;
     return family && family->has_failed;
 }
 
 gs_failure gs_family_failure(const gs_control *control) {
-    const gs_family *family = control->kinship.family;
+    const gs_family *family = control->family_link.family;
     if (!family->what && is_inherited(family->failure.message.text))
         return family->failure;
     gs_failure failure = gs_failure_of(family->failure.status, "%s", inherited);

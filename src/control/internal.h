@@ -136,13 +136,13 @@ typedef struct gs_abort_state {
 } gs_abort_state;
 
 /* What this rank has to say to the hub, and what it said last. report.c sends it. */
-typedef struct gs_report_state {
+typedef struct gs_heartbeat_state {
     uint64_t wanted, queries, flags; /* as in gs_rank_status */
     double query_sent_at;            /* 0 once the query is answered */
     gs_rank_status sent;
     double sent_at;
     uint64_t fetched_from; /* the hub's `fetch_from` when `sent` was sent */
-} gs_report_state;
+} gs_heartbeat_state;
 
 /* This rank's link to the hub, and what has come over it. It belongs to member.c. */
 typedef struct gs_member {
@@ -162,26 +162,26 @@ typedef struct gs_loop {
 } gs_loop;
 
 /* The group's entry in the list that fork and exit go through. It belongs to process.c. */
-typedef struct gs_process_entry {
+typedef struct gs_fork_list_entry {
     gs_control *next;
     bool is_forked_copy;
     atomic_bool uses_caller_memory;
-} gs_process_entry;
+} gs_fork_list_entry;
 
 enum {
     GS_GROUP_NAME_SIZE = 128
 };
 
 /* The group's place among related groups. It belongs to family.c. */
-typedef struct gs_kinship {
+typedef struct gs_family_link {
     struct gs_family *_Atomic family; /* NULL unless the group is split, or is a part */
     gs_control *next;
     char name[GS_GROUP_NAME_SIZE]; /* empty unless it is a part */
     uint64_t turns;
-} gs_kinship;
+} gs_family_link;
 
 struct gs_control {
-    gs_membership membership;
+    gs_rank_info rank_info;
     _Atomic double timeout_s;
     pthread_mutex_t lock;
     pthread_cond_t changed; /* signalled after each turn of the thread, and at a failure */
@@ -190,11 +190,11 @@ struct gs_control {
     gs_failure_state failure;
     gs_abort_state abort;
     gs_interrupt interrupt; /* only the thread that is in a call uses it */
-    gs_report_state report;
+    gs_heartbeat_state report;
     gs_member member;
     gs_loop loop;
-    gs_process_entry process;
-    gs_kinship kinship;
+    gs_fork_list_entry process;
+    gs_family_link family_link;
     uint64_t *terms;    /* on rank 0, room for gs_control_sum() */
     struct gs_hub *hub; /* NULL except on rank 0 */
 };
@@ -243,11 +243,11 @@ void gs_control_disconnect(gs_control *control, uint64_t flags);
 /* What a rank sends to the hub: its status and calls, set-up arrivals, and proposed failures. */
 
 /* Sends what is pending, and a report if the rank's status has changed. Does not block. */
-void gs_report_send(gs_control *control);
+void gs_heartbeat_send(gs_control *control);
 /* Whether another rank is waiting for calls that this rank has not reported. */
-bool gs_report_is_awaited(const gs_control *control);
-/* Whether gs_report_send() has work that should not wait for the next tick. */
-bool gs_report_is_urgent(const gs_control *control);
+bool gs_heartbeat_is_awaited(const gs_control *control);
+/* Whether gs_heartbeat_send() has work that should not wait for the next tick. */
+bool gs_heartbeat_is_urgent(const gs_control *control);
 
 /* ---- Messages from the hub ------------------------------------------------------------------- */
 
@@ -263,17 +263,17 @@ void gs_member_serve(gs_control *control, bool is_tick);
 /* The text of failures that either the hub or another rank may find, so that both word them
  * alike. */
 
-gs_failure gs_failure_mismatch(const gs_membership *group, int rank_a, const gs_call *call_a,
+gs_failure gs_failure_mismatch(const gs_rank_info *group, int rank_a, const gs_call *call_a,
                                int rank_b, const gs_call *call_b);
 /* A mismatch with a rank that has left, of whose calls only the hash and the last are known. */
-gs_failure gs_failure_earlier_mismatch(const gs_membership *group, int leaver, const gs_call *last,
+gs_failure gs_failure_earlier_mismatch(const gs_rank_info *group, int leaver, const gs_call *last,
                                        int other);
-gs_failure gs_failure_rank_left(const gs_membership *group, int leaver, const gs_position *end,
+gs_failure gs_failure_rank_left(const gs_rank_info *group, int leaver, const gs_position *end,
                                 int other, const gs_position *beyond);
-gs_failure gs_failure_rank_lost(const gs_membership *group, const gs_identity *lost, bool is_local,
+gs_failure gs_failure_rank_lost(const gs_rank_info *group, const gs_identity *lost, bool is_local,
                                 bool garbled, const gs_call *last);
 /* Appends text such as "rank 3 (process 4711 on node7)". */
-void gs_describe_rank(gs_strbuf *buffer, const gs_membership *group, const gs_identity *identity);
+void gs_describe_rank(gs_strbuf *buffer, const gs_rank_info *group, const gs_identity *identity);
 
 /* ---- The first failure ----------------------------------------------------------------------- */
 
@@ -290,7 +290,7 @@ gradsync_status gs_failure_raise(gs_control *control, const gs_failure *failure,
 void gs_failure_serve(gs_control *control);
 /* Raises a requested abort, and waits until the failure, if any, has been logged. Call it without
  * the lock. */
-void gs_failure_settle(gs_control *control);
+void gs_failure_flush(gs_control *control);
 /* Completes "waiting for ..." when the hub does not say which ranks are awaited. */
 gs_strbuf gs_describe_silent_hub(const gs_control *control);
 
@@ -346,8 +346,8 @@ gs_failure gs_abort_failure(const gs_control *control);
 /* What happens to a process's groups when it forks or exits. Call these without a group's lock. */
 
 /* Installs the fork and exit handlers, once. */
-gradsync_status gs_process_prepare(void);
-void gs_process_add(gs_control *control);
-void gs_process_remove(gs_control *control);
+gradsync_status gs_fork_list_prepare(void);
+void gs_fork_list_add(gs_control *control);
+void gs_fork_list_remove(gs_control *control);
 
 #endif

@@ -9,7 +9,7 @@
 
 gradsync_status gs_control_alone(double timeout_s, gs_control **control) {
     *control = NULL;
-    GS_TRY(gs_process_prepare());
+    GS_TRY(gs_fork_list_prepare());
     return gs_control_create(&(gs_rendezvous){.size = 1}, timeout_s, control);
 }
 
@@ -109,7 +109,7 @@ static bool is_welcome(const gs_control *control) {
 static gradsync_status enter_group(const gs_rendezvous *rendezvous, double timeout_s,
                                    gs_control **control) {
     gs_deadline deadline = {gs_running_time(), timeout_s};
-    GS_TRY(gs_process_prepare());
+    GS_TRY(gs_fork_list_prepare());
     gradsync_status status = rendezvous->rank == 0 ? connect_hub(rendezvous, deadline, control)
                                                    : connect_member(rendezvous, deadline, control);
     if (rendezvous->rank != 0 && gs_is_failure(status))
@@ -137,7 +137,7 @@ static gradsync_status join(const gs_rendezvous *rendezvous, double timeout_s,
 gradsync_status gs_control_join(const gs_rendezvous *rendezvous, double timeout_s,
                                 gs_control **control) {
     *control = NULL;
-    GS_TRY(gs_process_prepare());
+    GS_TRY(gs_fork_list_prepare());
     return rendezvous->size > 1 ? join(rendezvous, timeout_s, control)
                                 : gs_control_create(rendezvous, timeout_s, control);
 }

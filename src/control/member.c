@@ -9,7 +9,7 @@ enum {
     CALLS_IN_REPORT = 16
 };
 
-bool gs_report_is_awaited(const gs_control *control) {
+bool gs_heartbeat_is_awaited(const gs_control *control) {
     return control->failure.status == GRADSYNC_OK && control->member.uplink.is_open &&
            control->report.sent.position.calls < control->member.hub_status.wanted;
 }
@@ -19,8 +19,8 @@ static bool is_asked_for_calls(const gs_control *control) {
            control->member.hub_status.fetch_from != control->report.fetched_from;
 }
 
-bool gs_report_is_urgent(const gs_control *control) {
-    return gs_report_is_awaited(control) || is_asked_for_calls(control) ||
+bool gs_heartbeat_is_urgent(const gs_control *control) {
+    return gs_heartbeat_is_awaited(control) || is_asked_for_calls(control) ||
            control->member.hub_status.status_poll != control->report.sent.status_poll ||
            control->member.uplink.awaits_room;
 }
@@ -72,7 +72,7 @@ static bool compose_proposal(gs_proposal *proposal, gs_message *message) {
     return proposal->is_sent = true;
 }
 
-void gs_report_send(gs_control *control) {
+void gs_heartbeat_send(gs_control *control) {
     gs_link *link = &control->member.uplink;
     if (gs_link_flush(link) && compose_proposal(&control->failure.proposal, &link->out))
         gs_link_post(link, -1);
@@ -89,8 +89,7 @@ static void handle_welcome(gs_control *control, const gs_message *message) {
     int table = gs_link_take_descriptor(&control->member.uplink);
     gradsync_status status = GRADSYNC_OK;
     if (table >= 0 && !control->calls.last_calls.slots)
-        status =
-            gs_last_call_table_map(&control->calls.last_calls, table, control->membership.size);
+        status = gs_last_call_table_map(&control->calls.last_calls, table, control->rank_info.size);
     gs_descriptor_close(&table);
     if (status != GRADSYNC_OK) {
         gs_failure failure =
@@ -98,9 +97,9 @@ static void handle_welcome(gs_control *control, const gs_message *message) {
         gs_failure_propose(control, &failure, false);
         return;
     }
-    if (control->membership.local_rank < 0)
-        control->membership.local_rank = message->welcome.local_rank;
-    control->membership.machines = message->welcome.machines;
+    if (control->rank_info.local_rank < 0)
+        control->rank_info.local_rank = message->welcome.local_rank;
+    control->rank_info.machines = message->welcome.machines;
     control->member.is_welcome = true;
 }
 
@@ -181,7 +180,7 @@ void gs_member_receive(gs_control *control, bool process_ended) {
         return;
     gs_call last = gs_last_call_of_hub(control);
     bool garbled = result == GS_LINK_MESSAGE || result == GS_LINK_GARBLED;
-    gs_failure failure = gs_failure_rank_lost(&control->membership, &control->member.hub_identity,
+    gs_failure failure = gs_failure_rank_lost(&control->rank_info, &control->member.hub_identity,
                                               control->member.uplink.is_local, garbled, &last);
     gs_failure_adopt(control, &failure);
 }
@@ -196,8 +195,8 @@ static void compare_with_final_calls(gs_control *control) {
         const gs_call *made = &gs_history_at(control->calls.history, index)->call;
         const gs_call *expected = &gs_history_at(control->calls.reference, index)->call;
         if (!gs_same_call(made, expected)) {
-            gs_failure failure = gs_failure_mismatch(&control->membership, 0, expected,
-                                                     control->membership.rank, made);
+            gs_failure failure = gs_failure_mismatch(&control->rank_info, 0, expected,
+                                                     control->rank_info.rank, made);
             gs_failure_adopt(control, &failure);
             return;
         }
@@ -206,7 +205,7 @@ static void compare_with_final_calls(gs_control *control) {
     if (own.calls > known || own.setups > control->member.hub_status.released ||
         gs_is_beyond(&own, &end)) {
         gs_failure failure =
-            gs_failure_rank_left(&control->membership, 0, &end, control->membership.rank, &own);
+            gs_failure_rank_left(&control->rank_info, 0, &end, control->rank_info.rank, &own);
         gs_failure_adopt(control, &failure);
     }
 }
@@ -218,6 +217,6 @@ void gs_member_serve(gs_control *control, bool is_tick) {
     if (control->report.query_sent_at > 0 &&
         gs_running_time() > control->report.query_sent_at + GS_HUB_REPLY_S)
         warn(control, gs_describe_silent_hub(control).text);
-    if (is_tick || gs_report_is_urgent(control))
-        gs_report_send(control);
+    if (is_tick || gs_heartbeat_is_urgent(control))
+        gs_heartbeat_send(control);
 }

@@ -32,7 +32,7 @@ static void start_child(void) {
     for (gs_control *control = groups; control; control = control->process.next) {
         pthread_mutex_init(&control->lock, NULL);
         control->failure.notice.is_pending = control->failure.notice.has_thread = false;
-        if (control->membership.size > 1 || control->failure.quiesce)
+        if (control->rank_info.size > 1 || control->failure.quiesce)
             mark_forked_copy(control);
     }
     unlock_list();
@@ -91,8 +91,8 @@ void gs_control_set_uses_caller_memory(gs_control *control, bool uses) {
 /* A process that exits with status 0 leaves its groups, so that the other ranks can complete its
  * last call. With any other status it counts as dead. */
 static void leave(gs_control *control) {
-    gs_failure_settle(control);
-    if (exit_status == 0 && control->membership.size > 1)
+    gs_failure_flush(control);
+    if (exit_status == 0 && control->rank_info.size > 1)
         gs_control_disconnect(control, GS_REPORT_EXITED);
 }
 
@@ -101,7 +101,7 @@ __attribute__((destructor)) static void leave_at_exit(void) {
     for_each_group_at_exit(leave);
 }
 
-gradsync_status gs_process_prepare(void) {
+gradsync_status gs_fork_list_prepare(void) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static atomic_bool is_prepared;
     if (is_prepared)
@@ -114,14 +114,14 @@ gradsync_status gs_process_prepare(void) {
     return is_prepared ? GRADSYNC_OK : gs_out_of_memory("the fork and exit handlers");
 }
 
-void gs_process_add(gs_control *control) {
+void gs_fork_list_add(gs_control *control) {
     lock_list();
     control->process.next = groups;
     groups = control;
     unlock_list();
 }
 
-void gs_process_remove(gs_control *control) {
+void gs_fork_list_remove(gs_control *control) {
     lock_list();
     gs_control **link = &groups;
     while (*link != control)

@@ -42,7 +42,7 @@ static gs_digest proof_of(const gs_agent *agent, const fence *message) {
 }
 
 /* Unread datagrams count against the socket that sent them, so each gets a socket of its own. */
-bool gs_fence(const gs_agent *agent, const gs_process *member) {
+bool gs_fence(const gs_agent *agent, const gs_node *member) {
     fence message = {.incarnation = member->incarnation, .generation = agent->view->generation};
     message.proof = proof_of(agent, &message);
     struct sockaddr_un address;
@@ -72,16 +72,16 @@ void gs_fence_read_inbox(gs_agent *agent) {
 
 /* ---- The acceptor ---------------------------------------------------------------------------- */
 
-static gs_note reply_with(const gs_agent *agent, gs_note_kind kind, const void *payload,
-                          size_t bytes) {
+static gs_paxos_message reply_with(const gs_agent *agent, gs_paxos_kind kind, const void *payload,
+                                   size_t bytes) {
     void *copy = malloc(bytes);
-    gs_note reply = gs_agent_note(agent, copy ? kind : GS_NOTE_STATUS);
+    gs_paxos_message reply = gs_agent_message(agent, copy ? kind : GS_PAXOS_STATUS);
     if (copy)
-        gs_note_set_payload(&reply, memcpy(copy, payload, bytes), bytes);
+        gs_paxos_set_payload(&reply, memcpy(copy, payload, bytes), bytes);
     return reply;
 }
 
-static bool may_vote(gs_agent *agent, const gs_note_header *request) {
+static bool may_vote(gs_agent *agent, const gs_paxos_header *request) {
     gs_fence_read_inbox(agent);
     return request->target == agent->self.incarnation && agent->presence == GS_READY &&
            gs_agent_rank(agent) >= 0 && request->job == agent->view->job &&
@@ -94,31 +94,34 @@ static bool fence_neighbours(const gs_agent *agent, const gs_view *proposal) {
     if (gs_view_find_machine(proposal, agent->machine) !=
         gs_view_find(proposal, agent->self.incarnation))
         return true;
-    for (const gs_process *member = view->members; member < view->members + view->size; member++)
+    for (const gs_node *member = view->members; member < view->members + view->size; member++)
         if (member->machine == agent->machine && gs_view_find(proposal, member->incarnation) < 0 &&
             !gs_fence(agent, member))
             return false;
     return true;
 }
 
-static gs_note promise(gs_agent *agent, const gs_note_header *request, const gs_view *proposal) {
+static gs_paxos_message promise(gs_agent *agent, const gs_paxos_header *request,
+                                const gs_view *proposal) {
     if (!may_vote(agent, request) || !fence_neighbours(agent, proposal) ||
         !may_vote(agent, request))
-        return gs_agent_note(agent, GS_NOTE_STATUS);
+        return gs_agent_message(agent, GS_PAXOS_STATUS);
     agent->promised = request->ballot;
-    gs_note reply = agent->accepted_ballot ? reply_with(agent, GS_NOTE_AGREED, agent->accepted,
-                                                        gs_view_bytes(agent->accepted->size))
-                                           : gs_agent_note(agent, GS_NOTE_AGREED);
+    gs_paxos_message reply = agent->accepted_ballot
+                                 ? reply_with(agent, GS_PAXOS_AGREED, agent->accepted,
+                                              gs_view_bytes(agent->accepted->size))
+                                 : gs_agent_message(agent, GS_PAXOS_AGREED);
     reply.header.ballot = agent->accepted_ballot;
     return reply;
 }
 
-static gs_note accept_view(gs_agent *agent, const gs_note_header *request, const gs_view *view) {
+static gs_paxos_message accept_view(gs_agent *agent, const gs_paxos_header *request,
+                                    const gs_view *view) {
     if (!may_vote(agent, request))
-        return gs_agent_note(agent, GS_NOTE_STATUS);
+        return gs_agent_message(agent, GS_PAXOS_STATUS);
     agent->promised = agent->accepted_ballot = request->ballot;
     gs_view_copy(agent->accepted, view);
-    return gs_agent_note(agent, GS_NOTE_AGREED);
+    return gs_agent_message(agent, GS_PAXOS_AGREED);
 }
 
 enum {
@@ -128,7 +131,7 @@ enum {
 /* Returns true if the group must now be told. A newcomer may miss the recovery that it caused, as
  * when it is stopped, so it is announced again. But one that can never be let in must not disturb
  * the job for ever. */
-static bool record_applicant(gs_agent *agent, const gs_process *process) {
+static bool record_applicant(gs_agent *agent, const gs_node *process) {
     gs_applicant *applicant = &agent->applicants[process->seat];
     applicant->process = *process;
     if (!agent->takes_newcomers || gs_agent_rank(agent) != 0 ||
@@ -145,54 +148,55 @@ static bool record_applicant(gs_agent *agent, const gs_process *process) {
     return true;
 }
 
-static gs_note answer_poll(gs_agent *agent, const gs_note_header *request, bool *announces) {
+static gs_paxos_message answer_poll(gs_agent *agent, const gs_paxos_header *request,
+                                    bool *announces) {
     const gs_view *view = agent->view;
     if (view->size &&
         (!request->job || (request->job == view->job && request->generation < view->generation)))
-        return reply_with(agent, GS_NOTE_STATUS, view, gs_view_bytes(view->size));
+        return reply_with(agent, GS_PAXOS_STATUS, view, gs_view_bytes(view->size));
     bool applies = request->presence == GS_READY && request->job == view->job &&
                    gs_view_find(view, request->sender.incarnation) < 0;
     if (applies && request->description == agent->description_digest)
         *announces = record_applicant(agent, &request->sender);
     else if (applies && agent->description && gs_agent_rank(agent) >= 0)
-        return reply_with(agent, GS_NOTE_DIFFERS, agent->description,
+        return reply_with(agent, GS_PAXOS_DIFFERS, agent->description,
                           gs_min(strlen(agent->description) + 1, GS_MAX_PAYLOAD));
-    return gs_agent_note(agent, GS_NOTE_STATUS);
+    return gs_agent_message(agent, GS_PAXOS_STATUS);
 }
 
-static gs_note dispatch(gs_agent *agent, gs_note *request, bool *announces) {
-    const gs_note_header *header = &request->header;
-    const gs_view *view = gs_note_view(request, agent->rendezvous.size);
+static gs_paxos_message dispatch(gs_agent *agent, gs_paxos_message *request, bool *announces) {
+    const gs_paxos_header *header = &request->header;
+    const gs_view *view = gs_paxos_view(request, agent->rendezvous.size);
     bool fits = header->seats == agent->rendezvous.size &&
                 header->min_workers == agent->min_workers && header->sender.seat >= 0 &&
                 header->sender.seat < header->seats;
     if (agent->presence == GS_DEAD) {
         /* The coordinator's ballot is never 0 once it polls all members. */
-        agent->death_was_heard |= header->kind == GS_NOTE_POLL && header->ballot > 0;
+        agent->death_was_heard |= header->kind == GS_PAXOS_POLL && header->ballot > 0;
         pthread_cond_broadcast(&agent->changed);
-    } else if (fits && header->kind == GS_NOTE_POLL) {
+    } else if (fits && header->kind == GS_PAXOS_POLL) {
         return answer_poll(agent, header, announces);
-    } else if (fits && view && header->kind == GS_NOTE_PREPARE) {
+    } else if (fits && view && header->kind == GS_PAXOS_PREPARE) {
         return promise(agent, header, view);
-    } else if (fits && view && header->kind == GS_NOTE_ACCEPT) {
+    } else if (fits && view && header->kind == GS_PAXOS_ACCEPT) {
         return accept_view(agent, header, view);
-    } else if (fits && view && header->kind == GS_NOTE_TELL &&
+    } else if (fits && view && header->kind == GS_PAXOS_LEARN &&
                header->target == agent->self.incarnation) {
         gs_agent_learn(agent, view, header->presence);
     }
-    return gs_agent_note(agent, GS_NOTE_STATUS);
+    return gs_agent_message(agent, GS_PAXOS_STATUS);
 }
 
-gs_note gs_answer_request(gs_agent *agent, gs_note *request) {
+gs_paxos_message gs_answer_request(gs_agent *agent, gs_paxos_message *request) {
     bool announces = false;
     pthread_mutex_lock(&agent->lock);
     gs_fence_read_inbox(agent);
-    gs_note reply = dispatch(agent, request, &announces);
+    gs_paxos_message reply = dispatch(agent, request, &announces);
     pthread_mutex_unlock(&agent->lock);
     if (announces)
         agent->owner.announce(agent->owner.context, &request->header.sender);
     reply.header.nonce = request->header.nonce;
-    gs_note_sign(&reply, &agent->key);
+    gs_paxos_sign(&reply, &agent->key);
     return reply;
 }
 
@@ -206,7 +210,7 @@ enum {
 };
 
 typedef struct connection {
-    gs_note note; /* the request, and then the reply */
+    gs_paxos_message message; /* the request, and then the reply */
     uint64_t serial;
 } connection;
 
@@ -220,7 +224,7 @@ typedef struct server {
 
 static void drop(server *state, int index) {
     gs_socket_close(&state->sockets[FIXED + index].fd);
-    free(state->connections[index].note.payload);
+    free(state->connections[index].message.payload);
     state->count--;
     state->sockets[FIXED + index] = state->sockets[FIXED + state->count];
     state->connections[index] = state->connections[state->count];
@@ -228,17 +232,17 @@ static void drop(server *state, int index) {
 
 static void serve(server *state, int index) {
     struct pollfd *socket = &state->sockets[FIXED + index];
-    gs_note *note = &state->connections[index].note;
+    gs_paxos_message *message = &state->connections[index].message;
     int error = 0;
     if (socket->events == POLLIN &&
-        !(error = gs_note_receive(socket->fd, &state->agent->key, note))) {
-        gs_note reply = gs_answer_request(state->agent, note);
-        free(note->payload);
-        *note = reply;
+        !(error = gs_paxos_receive(socket->fd, &state->agent->key, message))) {
+        gs_paxos_message reply = gs_answer_request(state->agent, message);
+        free(message->payload);
+        *message = reply;
         socket->events = POLLOUT;
     }
     if (!error)
-        error = gs_note_send(socket->fd, note);
+        error = gs_paxos_send(socket->fd, message);
     if (error != EAGAIN)
         drop(state, index);
 }

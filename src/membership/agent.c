@@ -51,19 +51,20 @@ int gs_view_find_machine(const gs_view *view, uint64_t machine) {
 /* The ready members must outnumber all who might form another side. A member on the machine of a
  * ready one cannot, since it will be fenced; it is discounted only once it is seen to be gone, so
  * that a few ranks do not throw out many that are merely stopped. Two equal sides cannot each have
- * heard of a death on the other, so such a word breaks a tie. docs/recovery.md has the argument. */
+ * heard of a death on the other, so a confirmed death breaks a tie. docs/recovery.md has the
+ * argument. */
 bool gs_view_has_quorum(const gs_view *view, const gs_presence *presence, const gs_view *ready) {
     int others = 0;
-    bool has_word = false;
+    bool death_confirmed = false;
     for (int rank = 0; rank < view->size; rank++) {
         bool is_gone = presence[rank] == GS_CLOSED || presence[rank] == GS_DEAD;
         if (presence[rank] == GS_READY ||
             (is_gone && gs_view_find_machine(ready, view->members[rank].machine) >= 0))
             continue;
         others++;
-        has_word |= presence[rank] == GS_DEAD;
+        death_confirmed |= presence[rank] == GS_DEAD;
     }
-    return ready->size + has_word > others;
+    return ready->size + death_confirmed > others;
 }
 
 /* ---- The agent ------------------------------------------------------------------------------- */
@@ -87,16 +88,16 @@ uint16_t gs_agent_port_of(const gs_agent *agent, int seat) {
     return (uint16_t)(FIRST_PORT + (first + (uint64_t)seat) % PORTS);
 }
 
-gs_note gs_agent_note(const gs_agent *agent, gs_note_kind kind) {
-    return (gs_note){.header = {.kind = kind,
-                                .sender = agent->self,
-                                .presence = agent->presence,
-                                .seats = agent->rendezvous.size,
-                                .min_workers = agent->min_workers,
-                                .job = agent->view->job,
-                                .generation = agent->view->generation,
-                                .description = agent->description_digest,
-                                .ballot = agent->promised}};
+gs_paxos_message gs_agent_message(const gs_agent *agent, gs_paxos_kind kind) {
+    return (gs_paxos_message){.header = {.kind = kind,
+                                         .sender = agent->self,
+                                         .presence = agent->presence,
+                                         .seats = agent->rendezvous.size,
+                                         .min_workers = agent->min_workers,
+                                         .job = agent->view->job,
+                                         .generation = agent->view->generation,
+                                         .description = agent->description_digest,
+                                         .ballot = agent->promised}};
 }
 
 void gs_agent_exclude_self(gs_agent *agent) {
@@ -120,7 +121,7 @@ void gs_agent_learn(gs_agent *agent, const gs_view *view, gs_presence of_sender)
     bool was_member = gs_agent_rank(agent) >= 0;
     gs_view_copy(known, view);
     agent->promised = agent->accepted_ballot = 0;
-    for (const gs_process *member = view->members; member < view->members + view->size; member++) {
+    for (const gs_node *member = view->members; member < view->members + view->size; member++) {
         agent->applicants[member->seat].process.incarnation = 0;
         agent->applicants[member->seat].previous = member->address;
     }
@@ -157,11 +158,11 @@ static gradsync_status identify(gs_agent *agent) {
     GS_TRY(gs_digest_random(&random));
     uint64_t unset = 0, incarnation = gs_digest_prefix(random) | 1;
     atomic_compare_exchange_strong(&process_nonce, &unset, incarnation);
-    agent->self = (gs_process){.incarnation = incarnation,
-                               .token = gs_mix(process_nonce, (uint64_t)agent->pid),
-                               .machine = agent->machine,
-                               .seat = agent->rendezvous.rank,
-                               .pid = agent->pid};
+    agent->self = (gs_node){.incarnation = incarnation,
+                            .token = gs_mix(process_nonce, (uint64_t)agent->pid),
+                            .machine = agent->machine,
+                            .seat = agent->rendezvous.rank,
+                            .pid = agent->pid};
     if (!agent->rendezvous.from_id && (agent->index = take_index()) < 0)
         return gs_error(GRADSYNC_ERR_UNSUPPORTED, "a process can have %d groups with min_workers",
                         MAX_AGENTS);
@@ -171,8 +172,8 @@ static gradsync_status identify(gs_agent *agent) {
 
 /* A stopped process keeps its sockets, so its replacement takes the next slot. */
 static gradsync_status listen_locally(gs_agent *agent) {
-    gs_process *self = &agent->self;
-    for (self->slot = 0; self->slot < GS_SLOTS; self->slot++) {
+    gs_node *self = &agent->self;
+    for (self->slot = 0; self->slot < GS_SLOTS_PER_SEAT; self->slot++) {
         agent->inbox =
             gs_fence_open_inbox(gs_agent_local_name(agent, self->seat, self->slot, true));
         if (agent->inbox >= 0 && (agent->local_listener = gs_listen_local(gs_agent_local_name(
@@ -184,12 +185,12 @@ static gradsync_status listen_locally(gs_agent *agent) {
                             strerror(errno));
     }
     return gs_error(GRADSYNC_ERR_MISMATCH, "%d other processes on this machine claim rank %d",
-                    GS_SLOTS, self->seat);
+                    GS_SLOTS_PER_SEAT, self->seat);
 }
 
 /* Only the first holder of seat 0 needs its usual port, since the others start by finding it. */
 static gradsync_status listen_on_network(gs_agent *agent) {
-    gs_process *self = &agent->self;
+    gs_node *self = &agent->self;
     self->port = gs_agent_port_of(agent, self->seat);
     agent->network_listener = gs_listen_network(&self->port);
     if (agent->network_listener < 0 && (self->seat > 0 || self->slot > 0)) {
@@ -322,7 +323,7 @@ void gs_agent_resign(gs_agent *agent) {
     pthread_mutex_unlock(&agent->lock);
 }
 
-void gs_report_death(double limit_s) {
+void gs_confirm_death(double limit_s) {
     gs_rendezvous rendezvous;
     gs_agent *agent;
     double deadline = gs_running_time() + limit_s;

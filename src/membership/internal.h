@@ -16,23 +16,23 @@
 /* The membership protocol's messages. A connection carries one request and its reply, each signed
  * with the job's key. Whoever lacks the key gets no reply. */
 
-typedef enum gs_note_kind {
-    GS_NOTE_POLL,
-    GS_NOTE_PREPARE, /* with the view that the sender would propose */
-    GS_NOTE_ACCEPT,  /* with the view that it does propose */
-    GS_NOTE_TELL,    /* with a view that has been decided */
+typedef enum gs_paxos_kind {
+    GS_PAXOS_POLL,
+    GS_PAXOS_PREPARE, /* with the view that the sender would propose */
+    GS_PAXOS_ACCEPT,  /* with the view that it does propose */
+    GS_PAXOS_LEARN,   /* with a view that has been decided */
     /* Replies. */
-    GS_NOTE_STATUS, /* with the view, if the asker's is older */
-    GS_NOTE_AGREED, /* to PREPARE with the view accepted before, if any; or to ACCEPT */
-    GS_NOTE_DIFFERS /* with the job's description, since the newcomer's is another */
-} gs_note_kind;
+    GS_PAXOS_STATUS, /* with the view, if the asker's is older */
+    GS_PAXOS_AGREED, /* to PREPARE with the view accepted before, if any; or to ACCEPT */
+    GS_PAXOS_DIFFERS /* with the job's description, since the newcomer's is another */
+} gs_paxos_kind;
 
 /* The struct has no padding. Like the handshake's, it is sent as raw bytes. */
-typedef struct gs_note_header {
+typedef struct gs_paxos_header {
     uint32_t protocol, kind;
     uint64_t nonce;  /* a reply repeats the request's */
     uint64_t target; /* the incarnation that a request is for, so that it cannot be replayed */
-    gs_process sender;
+    gs_node sender;
     uint32_t presence; /* the sender's: BUSY, READY or DEAD */
     int32_t seats, min_workers;
     uint32_t payload_bytes;
@@ -40,40 +40,40 @@ typedef struct gs_note_header {
     uint64_t description;     /* a digest of the sender's tensors and options, or 0 */
     uint64_t ballot;          /* in a reply: that of the accepted view, or else the promised one */
     gs_digest payload_digest, proof;
-} gs_note_header;
+} gs_paxos_header;
 
-typedef struct gs_note {
-    gs_note_header header;
+typedef struct gs_paxos_message {
+    gs_paxos_header header;
     void *payload;
     size_t moved; /* bytes sent or received so far */
-} gs_note;
+} gs_paxos_message;
 
 enum {
     GS_MAX_PAYLOAD = 16 << 20
 };
 
-void gs_note_set_payload(gs_note *note, void *payload, size_t bytes);
-void gs_note_sign(gs_note *note, const gs_digest *key);
+void gs_paxos_set_payload(gs_paxos_message *message, void *payload, size_t bytes);
+void gs_paxos_sign(gs_paxos_message *message, const gs_digest *key);
 
-/* These two move what the socket allows. They return 0 when the note is complete, EAGAIN, or
+/* These two move what the socket allows. They return 0 when the message is complete, EAGAIN, or
  * another errno value. */
-int gs_note_send(int socket, gs_note *note);
+int gs_paxos_send(int socket, gs_paxos_message *message);
 /* The caller frees the payload. Gives the sender the address that it has on this connection. */
-int gs_note_receive(int socket, const gs_digest *key, gs_note *note);
+int gs_paxos_receive(int socket, const gs_digest *key, gs_paxos_message *message);
 
 /* The payload as a view, or NULL. Members on the sender's machine get the sender's address. */
-const gs_view *gs_note_view(gs_note *note, int seats);
+const gs_view *gs_paxos_view(gs_paxos_message *message, int seats);
 
 /* ---- The agent ------------------------------------------------------------------------------- */
 
 /* One process's part in the membership protocol, which its threads share. */
 
 enum {
-    GS_SLOTS = 4
+    GS_SLOTS_PER_SEAT = 4
 };
 
 typedef struct gs_applicant {
-    gs_process process;    /* its incarnation is 0 if nobody has applied for the seat */
+    gs_node process;       /* its incarnation is 0 if nobody has applied for the seat */
     uint64_t announced;    /* the incarnation for which the group has been given JOINED */
     int announcements;     /* how often, at most once in a generation */
     uint64_t announced_in; /* the last of those generations */
@@ -96,7 +96,7 @@ struct gs_agent {
 
     pthread_mutex_t lock; /* guards all that follows */
     pthread_cond_t changed;
-    gs_process self;
+    gs_node self;
     gs_presence presence;
     gs_view *view;        /* the latest that is known to be decided */
     uint64_t entered;     /* 1 + the generation that the owner was last given */
@@ -123,8 +123,8 @@ static inline int gs_agent_rank(const gs_agent *agent) {
     return gs_view_find(agent->view, agent->self.incarnation);
 }
 
-/* Starts a note with what this process is and knows. */
-gs_note gs_agent_note(const gs_agent *agent, gs_note_kind kind);
+/* Starts a message with what this process is and knows. */
+gs_paxos_message gs_agent_message(const gs_agent *agent, gs_paxos_kind kind);
 /* Takes over a decided view, unless it is old or another job's. */
 void gs_agent_learn(gs_agent *agent, const gs_view *view, gs_presence of_sender);
 /* Ends this incarnation, and starts one that is no member. */
@@ -135,8 +135,8 @@ void gs_agent_exclude_self(gs_agent *agent);
 /* Sending one request to many processes at once, and collecting their replies. */
 
 typedef struct gs_question {
-    gs_process to; /* without an incarnation, whoever listens there */
-    gs_note request, reply;
+    gs_node to; /* without an incarnation, whoever listens there */
+    gs_paxos_message request, reply;
     int error; /* 0 if there is a reply, or else an errno value */
 } gs_question;
 
@@ -154,14 +154,14 @@ gradsync_status gs_round_create(gs_agent *agent, const gs_patience *patience, gs
 void gs_round_destroy(gs_round *round);
 void gs_round_clear(gs_round *round);
 /* Ignores the process if the list is full. */
-void gs_round_add(gs_round *round, const gs_process *process);
+void gs_round_add(gs_round *round, const gs_node *process);
 
 /* Call these without the lock. */
 /* Waits for the replies, for a limited time, and learns any newer view that they hold. `view` is
  * the payload, or NULL. Unless it tells a view, it gives up as soon as a newer one is known. */
-void gs_round_ask(gs_round *round, gs_note_kind kind, uint64_t ballot, gs_view *view);
+void gs_round_ask(gs_round *round, gs_paxos_kind kind, uint64_t ballot, gs_view *view);
 /* After a poll: passes the view on to those whose replies show that they lack it. */
-void gs_round_tell_laggards(gs_round *round, gs_view *view);
+void gs_round_update_stale(gs_round *round, gs_view *view);
 /* Asks the owner whether to go on, and returns false if not. */
 bool gs_round_may_go_on(gs_round *round);
 
@@ -177,7 +177,7 @@ int gs_fence_open_inbox(uint64_t name);
 
 /* These need the lock. */
 /* Returns true once the member, which is on this machine, is dead or will never vote again. */
-bool gs_fence(const gs_agent *agent, const gs_process *member);
+bool gs_fence(const gs_agent *agent, const gs_node *member);
 /* Excludes this process if it has been fenced. */
 void gs_fence_read_inbox(gs_agent *agent);
 
@@ -186,7 +186,7 @@ void gs_fence_read_inbox(gs_agent *agent);
 /* How a process answers requests: as a voter, as a source of news, and as a door for newcomers. */
 
 /* Gives a signed reply, whose payload the caller frees. Call it without the lock. */
-gs_note gs_answer_request(gs_agent *agent, gs_note *request);
+gs_paxos_message gs_answer_request(gs_agent *agent, gs_paxos_message *request);
 
 /* ---- The server ------------------------------------------------------------------------------ */
 
@@ -222,14 +222,14 @@ void *gs_invite_newcomers(void *argument);
 
 /* One wait for a new generation, as the waiting thread sees it. */
 
-typedef struct gs_meeting {
+typedef struct gs_election {
     gs_agent *agent;
     gs_round round;
     gs_search search;
     double started, timeout_s;
     /* Copies of the agent's, which may change at any time. */
     gs_view *view;
-    gs_process self;
+    gs_node self;
     int rank; /* in `view`, or -1 */
     /* By rank in `view`. */
     gs_presence *presence;
@@ -240,31 +240,31 @@ typedef struct gs_meeting {
     double pause_s;      /* before the next attempt */
     gs_strbuf obstacle;  /* completes "waiting for" */
     double next_poll_at; /* a follower asks nobody before this time */
-} gs_meeting;
+} gs_election;
 
-/* One try to get further. An error ends the meeting. */
-typedef gradsync_status gs_attempt(gs_meeting *meeting);
+/* One try to get further. An error ends the election. */
+typedef gradsync_status gs_attempt(gs_election *election);
 
 /* Repeats `attempt` until this process is in a new generation, or with `any_view` knows of one. */
-gradsync_status gs_meeting_hold(gs_agent *agent, const gs_patience *patience, gs_attempt *attempt,
-                                bool any_view, gs_place *place);
+gradsync_status gs_election_hold(gs_agent *agent, const gs_patience *patience, gs_attempt *attempt,
+                                 bool any_view, gs_place *place);
 
 /* Polls these ranks, and updates their presence. The replies stay in the round. */
-void gs_meeting_poll(gs_meeting *meeting, int first, int end, uint64_t ballot);
+void gs_election_poll(gs_election *election, int first, int end, uint64_t ballot);
 /* Appends to the proposal the applicants for its free seats that still answer and are ready. */
-void gs_meeting_add_applicants(gs_meeting *meeting);
+void gs_election_add_applicants(gs_election *election);
 /* Gives the proposal what its control channel needs. This process must be its rank 0. */
-gradsync_status gs_meeting_complete_proposal(gs_meeting *meeting);
+gradsync_status gs_election_complete_proposal(gs_election *election);
 /* Tells its members, and this process, that the proposal is decided. */
-void gs_meeting_announce(gs_meeting *meeting);
+void gs_election_announce(gs_election *election);
 /* Whether the agent has learnt a newer view, or been excluded, during this attempt. */
-bool gs_meeting_is_outdated(const gs_meeting *meeting);
+bool gs_election_is_outdated(const gs_election *election);
 
 /* ---- Applying to join ------------------------------------------------------------------------ */
 
 /* A process that is no member asks the job to let it in. */
 
 /* Fails if this process differs from the job, if its seat is taken, or if the job has ended. */
-gradsync_status gs_apply(gs_meeting *meeting);
+gradsync_status gs_apply(gs_election *election);
 
 #endif

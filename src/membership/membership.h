@@ -16,7 +16,7 @@
 
 /* A seat is the rank that the launcher gave a process. It never changes, unlike the rank in the
  * group. A process that has been excluded counts as dead, and goes on as a new incarnation. */
-typedef struct gs_process {
+typedef struct gs_node {
     uint64_t incarnation;
     uint64_t token; /* the same for all incarnations and groups of one process */
     uint64_t machine;
@@ -24,7 +24,7 @@ typedef struct gs_process {
     uint16_t slot;      /* tells apart the processes that claim one seat on one machine */
     uint16_t port;      /* 0 if the job is on one machine */
     gs_address address; /* as other machines see it; AF_UNSPEC until one has */
-} gs_process;
+} gs_node;
 
 typedef struct gs_view {
     uint64_t job, generation;
@@ -33,11 +33,11 @@ typedef struct gs_view {
     int64_t first_machines;         /* how many the first generation spanned */
     int32_t size;                   /* 0 for no view */
     int32_t port;                   /* of the control channel, or 0 on one machine */
-    gs_process members[];           /* by rank */
+    gs_node members[];              /* by rank */
 } gs_view;
 
 static inline size_t gs_view_bytes(int size) {
-    return sizeof(gs_view) + (size_t)size * sizeof(gs_process);
+    return sizeof(gs_view) + (size_t)size * sizeof(gs_node);
 }
 
 void gs_view_copy(gs_view *to, const gs_view *from);
@@ -70,7 +70,7 @@ typedef struct gs_agent gs_agent;
 typedef struct gs_agent_owner {
     void *context;
     /* Runs on rank 0, on the agent's thread, when a fitting newcomer waits for a free seat. */
-    void (*announce)(void *context, const gs_process *newcomer);
+    void (*announce)(void *context, const gs_node *newcomer);
 } gs_agent_owner;
 
 /* What bounds a call that waits for other processes. */
@@ -113,6 +113,6 @@ void gs_agent_resign(gs_agent *agent);
 
 /* For a launcher's child with the variables of a rank that has died and will not be replaced.
  * Answers in that rank's place until the survivors have heard of its death, or for `limit_s`. */
-void gs_report_death(double limit_s);
+void gs_confirm_death(double limit_s);
 
 #endif

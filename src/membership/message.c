@@ -14,41 +14,42 @@ enum {
     V4_OFFSET = 12
 };
 
-static gs_digest proof_of(const gs_note_header *header, const gs_digest *key) {
-    return gs_hmac(key, header, offsetof(gs_note_header, proof));
+static gs_digest proof_of(const gs_paxos_header *header, const gs_digest *key) {
+    return gs_hmac(key, header, offsetof(gs_paxos_header, proof));
 }
 
-void gs_note_set_payload(gs_note *note, void *payload, size_t bytes) {
-    note->payload = payload;
-    note->header.payload_bytes = (uint32_t)bytes;
-    note->header.payload_digest = gs_sha256(payload, bytes);
+void gs_paxos_set_payload(gs_paxos_message *message, void *payload, size_t bytes) {
+    message->payload = payload;
+    message->header.payload_bytes = (uint32_t)bytes;
+    message->header.payload_digest = gs_sha256(payload, bytes);
 }
 
-void gs_note_sign(gs_note *note, const gs_digest *key) {
-    note->header.protocol = PROTOCOL;
-    note->header.proof = proof_of(&note->header, key);
-    note->moved = 0;
+void gs_paxos_sign(gs_paxos_message *message, const gs_digest *key) {
+    message->header.protocol = PROTOCOL;
+    message->header.proof = proof_of(&message->header, key);
+    message->moved = 0;
 }
 
-/* Moves the note's bytes up to `end`, which is that of its header or of its payload. */
-static int move(int socket, gs_note *note, size_t end, bool sends) {
-    while (note->moved < end) {
-        char *next = note->moved < sizeof note->header
-                         ? (char *)&note->header + note->moved
-                         : (char *)note->payload + (note->moved - sizeof note->header);
-        ssize_t moved = sends ? send(socket, next, end - note->moved, MSG_NOSIGNAL)
-                              : recv(socket, next, end - note->moved, 0);
+/* Moves the message's bytes up to `end`, which is that of its header or of its payload. */
+static int move(int socket, gs_paxos_message *message, size_t end, bool sends) {
+    while (message->moved < end) {
+        char *next = message->moved < sizeof message->header
+                         ? (char *)&message->header + message->moved
+                         : (char *)message->payload + (message->moved - sizeof message->header);
+        ssize_t moved = sends ? send(socket, next, end - message->moved, MSG_NOSIGNAL)
+                              : recv(socket, next, end - message->moved, 0);
         if (moved <= 0)
             return moved == 0 ? ECONNRESET : errno == EINTR ? EAGAIN : errno;
-        note->moved += (size_t)moved;
+        message->moved += (size_t)moved;
     }
     return 0;
 }
 
-int gs_note_send(int socket, gs_note *note) {
-    int error = move(socket, note, sizeof note->header, true);
+int gs_paxos_send(int socket, gs_paxos_message *message) {
+    int error = move(socket, message, sizeof message->header, true);
     return error ? error
-                 : move(socket, note, sizeof note->header + note->header.payload_bytes, true);
+                 : move(socket, message, sizeof message->header + message->header.payload_bytes,
+                        true);
 }
 
 /* A mapped address is unpacked, since it may be passed on to a machine without IPv6. */
@@ -64,9 +65,9 @@ static gs_address peer_of(int socket) {
     return plain;
 }
 
-int gs_note_receive(int socket, const gs_digest *key, gs_note *note) {
-    gs_note_header *header = &note->header;
-    int error = move(socket, note, sizeof *header, false);
+int gs_paxos_receive(int socket, const gs_digest *key, gs_paxos_message *message) {
+    gs_paxos_header *header = &message->header;
+    int error = move(socket, message, sizeof *header, false);
     if (error)
         return error;
     gs_digest proof = proof_of(header, key);
@@ -74,11 +75,11 @@ int gs_note_receive(int socket, const gs_digest *key, gs_note *note) {
         header->payload_bytes > GS_MAX_PAYLOAD)
         return EKEYREJECTED;
     if (header->payload_bytes > 0) {
-        if (!note->payload && !(note->payload = calloc(header->payload_bytes + 1, 1)))
+        if (!message->payload && !(message->payload = calloc(header->payload_bytes + 1, 1)))
             return ENOMEM;
-        if ((error = move(socket, note, sizeof *header + header->payload_bytes, false)))
+        if ((error = move(socket, message, sizeof *header + header->payload_bytes, false)))
             return error;
-        gs_digest digest = gs_sha256(note->payload, header->payload_bytes);
+        gs_digest digest = gs_sha256(message->payload, header->payload_bytes);
         if (!gs_digest_equal(&digest, &header->payload_digest))
             return EKEYREJECTED;
     }
@@ -86,13 +87,13 @@ int gs_note_receive(int socket, const gs_digest *key, gs_note *note) {
     return 0;
 }
 
-const gs_view *gs_note_view(gs_note *note, int seats) {
-    gs_view *view = note->payload;
-    const gs_process *sender = &note->header.sender;
-    if (!view || note->header.kind == GS_NOTE_DIFFERS ||
-        !gs_view_is_valid(view, note->header.payload_bytes, seats))
+const gs_view *gs_paxos_view(gs_paxos_message *message, int seats) {
+    gs_view *view = message->payload;
+    const gs_node *sender = &message->header.sender;
+    if (!view || message->header.kind == GS_PAXOS_DIFFERS ||
+        !gs_view_is_valid(view, message->header.payload_bytes, seats))
         return NULL;
-    for (gs_process *member = view->members; member < view->members + view->size; member++)
+    for (gs_node *member = view->members; member < view->members + view->size; member++)
         if (member->machine == sender->machine && member->address.any.sa_family == AF_UNSPEC)
             member->address = sender->address;
     return view;
@@ -124,7 +125,7 @@ void gs_round_destroy(gs_round *round) {
     free(round->sockets);
 }
 
-void gs_round_add(gs_round *round, const gs_process *process) {
+void gs_round_add(gs_round *round, const gs_node *process) {
     if (round->count < round->capacity)
         round->questions[round->count++] = (gs_question){.to = *process};
 }
@@ -138,7 +139,7 @@ bool gs_round_may_go_on(gs_round *round) {
 }
 
 /* Returns the socket, or -1 with errno set. */
-static int connect_to(const gs_agent *agent, const gs_process *process) {
+static int connect_to(const gs_agent *agent, const gs_node *process) {
     if (process->machine == agent->machine)
         return gs_connect_local(gs_agent_local_name(agent, process->seat, process->slot, false));
     gs_race race;
@@ -149,40 +150,41 @@ static int connect_to(const gs_agent *agent, const gs_process *process) {
 }
 
 static void advance(const gs_agent *agent, gs_question *question, struct pollfd *socket) {
-    int error = socket->events == POLLOUT ? gs_note_send(socket->fd, &question->request) : 0;
+    int error = socket->events == POLLOUT ? gs_paxos_send(socket->fd, &question->request) : 0;
     if (!error) {
         socket->events = POLLIN;
-        error = gs_note_receive(socket->fd, &agent->key, &question->reply);
+        error = gs_paxos_receive(socket->fd, &agent->key, &question->reply);
     }
     if (error == EAGAIN)
         return;
-    const gs_note_header *reply = &question->reply.header;
-    bool is_reply = reply->nonce == question->request.header.nonce && reply->kind >= GS_NOTE_STATUS;
+    const gs_paxos_header *reply = &question->reply.header;
+    bool is_reply =
+        reply->nonce == question->request.header.nonce && reply->kind >= GS_PAXOS_STATUS;
     question->error = error || is_reply ? error : EPROTO;
     gs_socket_close(&socket->fd);
 }
 
-static void start(gs_round *round, int index, const gs_note *request) {
+static void start(gs_round *round, int index, const gs_paxos_message *request) {
     gs_question *question = &round->questions[index];
     struct pollfd *socket = &round->sockets[index];
     free(question->reply.payload);
-    question->reply = (gs_note){0};
+    question->reply = (gs_paxos_message){0};
     question->request = *request;
     question->request.header.target = question->to.incarnation;
     question->request.header.nonce += (uint64_t)index;
-    gs_note_sign(&question->request, &round->agent->key);
+    gs_paxos_sign(&question->request, &round->agent->key);
     *socket = (struct pollfd){.fd = connect_to(round->agent, &question->to), .events = POLLOUT};
     question->error = socket->fd < 0 ? errno : ETIMEDOUT;
     if (socket->fd >= 0)
         advance(round->agent, question, socket);
 }
 
-static bool is_outdated(gs_agent *agent, const gs_note_header *request) {
+static bool is_outdated(gs_agent *agent, const gs_paxos_header *request) {
     pthread_mutex_lock(&agent->lock);
     bool changed =
         agent->view->job != request->job || agent->view->generation != request->generation;
     pthread_mutex_unlock(&agent->lock);
-    return changed && request->kind != GS_NOTE_TELL;
+    return changed && request->kind != GS_PAXOS_LEARN;
 }
 
 static bool has_open_sockets(const gs_round *round) {
@@ -196,26 +198,26 @@ static void learn_from_replies(gs_round *round) {
     gs_agent *agent = round->agent;
     pthread_mutex_lock(&agent->lock);
     for (int index = 0; index < round->count; index++) {
-        gs_note *reply = &round->questions[index].reply;
-        const gs_view *view = gs_note_view(reply, agent->rendezvous.size);
-        if (!round->questions[index].error && reply->header.kind == GS_NOTE_STATUS && view)
+        gs_paxos_message *reply = &round->questions[index].reply;
+        const gs_view *view = gs_paxos_view(reply, agent->rendezvous.size);
+        if (!round->questions[index].error && reply->header.kind == GS_PAXOS_STATUS && view)
             gs_agent_learn(agent, view, reply->header.presence);
     }
     pthread_mutex_unlock(&agent->lock);
 }
 
-void gs_round_ask(gs_round *round, gs_note_kind kind, uint64_t ballot, gs_view *view) {
+void gs_round_ask(gs_round *round, gs_paxos_kind kind, uint64_t ballot, gs_view *view) {
     gs_agent *agent = round->agent;
     pthread_mutex_lock(&agent->lock);
-    gs_note request = gs_agent_note(agent, kind);
+    gs_paxos_message request = gs_agent_message(agent, kind);
     pthread_mutex_unlock(&agent->lock);
     request.header.ballot = ballot;
     request.header.nonce =
         gs_mix(request.header.sender.incarnation, gs_double_bits(gs_running_time()));
     if (view)
-        gs_note_set_payload(&request, view, gs_view_bytes(view->size));
+        gs_paxos_set_payload(&request, view, gs_view_bytes(view->size));
     /* A vote is for the successor of one view, even if a newer one has just been learnt. */
-    if (view && kind != GS_NOTE_TELL)
+    if (view && kind != GS_PAXOS_LEARN)
         request.header.generation = view->generation - 1;
     for (int index = 0; index < round->count; index++)
         start(round, index, &request);
@@ -233,17 +235,17 @@ void gs_round_ask(gs_round *round, gs_note_kind kind, uint64_t ballot, gs_view *
     learn_from_replies(round);
 }
 
-void gs_round_tell_laggards(gs_round *round, gs_view *view) {
+void gs_round_update_stale(gs_round *round, gs_view *view) {
     int asked = round->count;
     round->count = 0;
     for (int index = 0; index < asked; index++) {
         gs_question question = round->questions[index];
-        const gs_note_header *reply = &question.reply.header;
+        const gs_paxos_header *reply = &question.reply.header;
         free(question.reply.payload);
         if (!question.error && reply->presence != GS_DEAD &&
             (!reply->job || (reply->job == view->job && reply->generation < view->generation)))
             gs_round_add(round, &reply->sender);
     }
     if (round->count > 0)
-        gs_round_ask(round, GS_NOTE_TELL, 0, view);
+        gs_round_ask(round, GS_PAXOS_LEARN, 0, view);
 }

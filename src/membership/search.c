@@ -14,8 +14,8 @@ static const double invitation_interval_s = 0.25, invitation_timeout_s = 4;
 
 static void add_address(gs_round *round, int seat, gs_address address) {
     if (address.any.sa_family != AF_UNSPEC)
-        gs_round_add(
-            round, &(gs_process){.port = gs_agent_port_of(round->agent, seat), .address = address});
+        gs_round_add(round,
+                     &(gs_node){.port = gs_agent_port_of(round->agent, seat), .address = address});
 }
 
 /* Adds the seat's port on the machine where rank 0 was started. */
@@ -34,12 +34,11 @@ static gradsync_status add_first_host(gs_round *round, gs_resolver *resolver, in
 
 static gradsync_status add_place(gs_search *search, gs_round *round, int seat, int slot) {
     gs_round_add(
-        round,
-        &(gs_process){.machine = round->agent->machine, .seat = seat, .slot = (uint16_t)slot});
+        round, &(gs_node){.machine = round->agent->machine, .seat = seat, .slot = (uint16_t)slot});
     return slot == 0 ? add_first_host(round, &search->resolver, seat) : GRADSYNC_OK;
 }
 
-static gradsync_status compare_settings(const gs_agent *agent, const gs_note_header *reply) {
+static gradsync_status compare_settings(const gs_agent *agent, const gs_paxos_header *reply) {
     int seat = agent->rendezvous.rank;
     if (reply->seats != agent->rendezvous.size)
         return gs_error(
@@ -60,13 +59,13 @@ gradsync_status gs_search_once(gs_search *search, gs_round *round) {
     GS_TRY(add_place(search, round, 0, 0));
     /* If seat 0 answers, it knows the job or is searching too, and passes on what it finds. */
     for (int i = 0; i < PLACES_AT_ONCE && !search->has_reached_seat0; i++) {
-        search->next = search->next % (seats * GS_SLOTS - 1) + 1;
+        search->next = search->next % (seats * GS_SLOTS_PER_SEAT - 1) + 1;
         GS_TRY(add_place(search, round, search->next % seats, search->next / seats));
     }
-    gs_round_ask(round, GS_NOTE_POLL, 0, NULL);
+    gs_round_ask(round, GS_PAXOS_POLL, 0, NULL);
     search->has_reached_seat0 = false;
     for (int index = 0; index < round->count; index++) {
-        const gs_note_header *reply = &round->questions[index].reply.header;
+        const gs_paxos_header *reply = &round->questions[index].reply.header;
         if (round->questions[index].error || reply->presence == GS_DEAD)
             continue;
         /* Another process that is only starting may be the one that is wrong. */
@@ -110,8 +109,8 @@ void *gs_invite_newcomers(void *argument) {
         gs_round_clear(&round);
         add_free_seats(&round, &resolver);
         pthread_mutex_unlock(&agent->lock);
-        gs_round_ask(&round, GS_NOTE_POLL, 0, NULL);
-        gs_round_tell_laggards(&round, view);
+        gs_round_ask(&round, GS_PAXOS_POLL, 0, NULL);
+        gs_round_update_stale(&round, view);
         pthread_mutex_lock(&agent->lock);
         double next = gs_running_time() + invitation_interval_s;
         while (!agent->must_stop && gs_condition_wait(&agent->changed, &agent->lock, next))
@@ -126,54 +125,54 @@ void *gs_invite_newcomers(void *argument) {
 
 /* ---- Applying to join ------------------------------------------------------------------------ */
 
-static gradsync_status quote_difference(gs_meeting *meeting, const char *theirs) {
+static gradsync_status quote_difference(gs_election *election, const char *theirs) {
     /* Only the calling thread replaces the description. */
-    const char *mine = meeting->agent->description;
+    const char *mine = election->agent->description;
     for (size_t length; *mine && !strncmp(mine, theirs, length = strcspn(mine, "\n") + 1);) {
         mine += length;
         theirs += length;
     }
     return gs_error(GRADSYNC_ERR_MISMATCH,
                     "rank %d cannot join the running job: the job has %.*s, but this rank has %.*s",
-                    meeting->self.seat, (int)strcspn(theirs, "\n"), theirs,
+                    election->self.seat, (int)strcspn(theirs, "\n"), theirs,
                     (int)strcspn(mine, "\n"), mine);
 }
 
-gradsync_status gs_apply(gs_meeting *meeting) {
-    const gs_view *view = meeting->view;
-    const gs_process *self = &meeting->self;
-    pthread_mutex_lock(&meeting->agent->lock);
-    const char *history = meeting->agent->was_excluded
+gradsync_status gs_apply(gs_election *election) {
+    const gs_view *view = election->view;
+    const gs_node *self = &election->self;
+    pthread_mutex_lock(&election->agent->lock);
+    const char *history = election->agent->was_excluded
                               ? "the job went on without this rank, which was stopped or cut off; "
                               : "";
-    pthread_mutex_unlock(&meeting->agent->lock);
-    gs_meeting_poll(meeting, 0, view->size, 0);
+    pthread_mutex_unlock(&election->agent->lock);
+    gs_election_poll(election, 0, view->size, 0);
     bool may_be_running = false;
     for (int rank = 0; rank < view->size; rank++) {
-        const gs_question *question = &meeting->round.questions[rank];
-        const gs_note *reply = &question->reply;
-        bool is_alive = meeting->presence[rank] == GS_BUSY || meeting->presence[rank] == GS_READY;
-        may_be_running |= is_alive || meeting->presence[rank] == GS_SILENT;
+        const gs_question *question = &election->round.questions[rank];
+        const gs_paxos_message *reply = &question->reply;
+        bool is_alive = election->presence[rank] == GS_BUSY || election->presence[rank] == GS_READY;
+        may_be_running |= is_alive || election->presence[rank] == GS_SILENT;
         if (!is_alive || reply->header.generation != view->generation)
             continue;
-        if (reply->header.kind == GS_NOTE_DIFFERS && reply->payload)
-            return quote_difference(meeting, reply->payload);
+        if (reply->header.kind == GS_PAXOS_DIFFERS && reply->payload)
+            return quote_difference(election, reply->payload);
         if (question->to.seat == self->seat)
             return gs_error(GRADSYNC_ERR_MISMATCH,
                             "%stwo processes claim rank %d: process %d is in the running job, and "
                             "this one is process %d",
                             history, self->seat, question->to.pid, self->pid);
     }
-    meeting->obstacle.text[0] = '\0';
-    gs_strbuf_add(&meeting->obstacle, "the running job to let it in; %sits ranks must call %s",
+    election->obstacle.text[0] = '\0';
+    gs_strbuf_add(&election->obstacle, "the running job to let it in; %sits ranks must call %s",
                   history, "gradsync_group_recover, and be within reach");
     if (may_be_running) {
-        meeting->view_since = gs_running_time();
+        election->view_since = gs_running_time();
         return GRADSYNC_OK;
     }
     /* The job may live on in members of which this process has not heard. */
-    if (gs_running_time() - meeting->view_since < gs_silence_s(meeting->timeout_s))
-        return gs_search_once(&meeting->search, &meeting->round);
+    if (gs_running_time() - election->view_since < gs_silence_s(election->timeout_s))
+        return gs_search_once(&election->search, &election->round);
     return gs_error(GRADSYNC_ERR_PEER, "rank %d cannot join: %sthe job has ended", self->seat,
                     history);
 }
@@ -186,21 +185,21 @@ enum {
     MAX_NAMED = 8
 };
 
-static void name_missing_seats(gs_meeting *meeting, const gs_view *present) {
-    const gs_rendezvous *rendezvous = &meeting->agent->rendezvous;
+static void name_missing_seats(gs_election *election, const gs_view *present) {
+    const gs_rendezvous *rendezvous = &election->agent->rendezvous;
     int missing = 0;
     for (int seat = 0; seat < rendezvous->size; seat++)
         if (gs_view_find_seat(present, seat) < 0 && missing++ < MAX_NAMED)
-            gs_strbuf_add(&meeting->obstacle, "%srank %d", missing > 1 ? ", " : "", seat);
+            gs_strbuf_add(&election->obstacle, "%srank %d", missing > 1 ? ", " : "", seat);
     if (missing > MAX_NAMED)
-        gs_strbuf_add(&meeting->obstacle, " and %d more", missing - MAX_NAMED);
+        gs_strbuf_add(&election->obstacle, " and %d more", missing - MAX_NAMED);
 }
 
-static gradsync_status try_to_found(gs_meeting *meeting) {
-    gs_agent *agent = meeting->agent;
-    gs_view *first = meeting->proposal;
+static gradsync_status try_to_found(gs_election *election) {
+    gs_agent *agent = election->agent;
+    gs_view *first = election->proposal;
     *first = (gs_view){.size = 1};
-    first->members[0] = meeting->self;
+    first->members[0] = election->self;
     pthread_mutex_lock(&agent->lock);
     for (int seat = 1; seat < agent->rendezvous.size; seat++)
         if (agent->applicants[seat].process.incarnation)
@@ -208,42 +207,42 @@ static gradsync_status try_to_found(gs_meeting *meeting) {
     pthread_mutex_unlock(&agent->lock);
     if (first->size == agent->rendezvous.size) {
         first->size = 1;
-        gs_meeting_add_applicants(meeting);
+        gs_election_add_applicants(election);
     }
     if (first->size < agent->rendezvous.size) {
-        name_missing_seats(meeting, first);
-        gs_strbuf_add(&meeting->obstacle, " to start, or for a running job to answer");
-        meeting->pause_s = fmin(meeting->pause_s, 0.02);
+        name_missing_seats(election, first);
+        gs_strbuf_add(&election->obstacle, " to start, or for a running job to answer");
+        election->pause_s = fmin(election->pause_s, 0.02);
         return GRADSYNC_OK;
     }
-    GS_TRY(gs_meeting_complete_proposal(meeting));
+    GS_TRY(gs_election_complete_proposal(election));
     first->job = first->nonce;
     for (int rank = 0; rank < first->size; rank++)
         first->first_machines += gs_view_find_machine(first, first->members[rank].machine) == rank;
-    gs_meeting_announce(meeting);
+    gs_election_announce(election);
     return GRADSYNC_OK;
 }
 
-static gradsync_status try_to_start(gs_meeting *meeting) {
-    const gs_rendezvous *rendezvous = &meeting->agent->rendezvous;
-    GS_TRY(gs_search_once(&meeting->search, &meeting->round));
-    meeting->obstacle.text[0] = '\0';
-    if (meeting->self.seat == 0 && meeting->self.slot == 0)
-        GS_TRY(try_to_found(meeting));
-    else if (meeting->search.has_reached_seat0)
-        gs_strbuf_add(&meeting->obstacle, "the other ranks to start; rank 0 names them");
+static gradsync_status try_to_start(gs_election *election) {
+    const gs_rendezvous *rendezvous = &election->agent->rendezvous;
+    GS_TRY(gs_search_once(&election->search, &election->round));
+    election->obstacle.text[0] = '\0';
+    if (election->self.seat == 0 && election->self.slot == 0)
+        GS_TRY(try_to_found(election));
+    else if (election->search.has_reached_seat0)
+        gs_strbuf_add(&election->obstacle, "the other ranks to start; rank 0 names them");
     else
-        gs_strbuf_add(&meeting->obstacle, "rank 0 or a running job, neither of which answers");
-    if (meeting->agent->uses_network && !rendezvous->from_id)
-        gs_strbuf_add(&meeting->obstacle, " at \"%s\", port %d", rendezvous->host,
+        gs_strbuf_add(&election->obstacle, "rank 0 or a running job, neither of which answers");
+    if (election->agent->uses_network && !rendezvous->from_id)
+        gs_strbuf_add(&election->obstacle, " at \"%s\", port %d", rendezvous->host,
                       rendezvous->port);
-    gs_strbuf_add(&meeting->obstacle, ". Every rank needs min_workers, and the same %s",
+    gs_strbuf_add(&election->obstacle, ". Every rank needs min_workers, and the same %s",
                   rendezvous->from_id ? "id" : "MASTER_PORT and GRADSYNC_TOKEN");
     if (rendezvous->advice_for_absent)
-        gs_strbuf_add(&meeting->obstacle, "%s", rendezvous->advice_for_absent);
+        gs_strbuf_add(&election->obstacle, "%s", rendezvous->advice_for_absent);
     return GRADSYNC_OK;
 }
 
 gradsync_status gs_agent_find_job(gs_agent *agent, const gs_patience *patience, gs_place *place) {
-    return gs_meeting_hold(agent, patience, try_to_start, true, place);
+    return gs_election_hold(agent, patience, try_to_start, true, place);
 }

@@ -35,8 +35,8 @@ static void run_rank(int index) {
     gs_control *control = NULL;
     result->status = the_job.join(index, &control);
     if (control) {
-        result->membership = *gs_control_membership(control);
-        result->status = the_job.body ? the_job.body(control, result->membership.rank)
+        result->rank_info = *gs_control_rank_info(control);
+        result->status = the_job.body ? the_job.body(control, result->rank_info.rank)
                                       : gs_control_barrier(control);
     }
     result->ended_at = gs_now();

@@ -18,7 +18,7 @@ typedef struct outcome {
     gradsync_status status;
     char text[GS_MESSAGE_SIZE], log[2 * GS_MESSAGE_SIZE];
     double ended_at, destroy_s;
-    gs_membership membership;
+    gs_rank_info rank_info;
     atomic_bool has_ended;
 } outcome;
 

@@ -47,7 +47,7 @@ Test(joining, five_variables_need_no_token_and_no_tcp_port) {
     job_spawn(1);
     job_finish();
     expect_success();
-    gs_membership place = outcome_of(2)->membership;
+    gs_rank_info place = outcome_of(2)->rank_info;
     cr_expect(place.rank == 2 && place.size == 3 && place.local_rank == 2 && place.machines == 1);
 }
 

@@ -48,8 +48,8 @@ Test(network, ranks_learn_their_machines_and_the_port_closes_once_all_have_joine
     job_run((job){.size = 5, .join = join_across, .body = work_together});
     expect_success();
     for (int rank = 0; rank < 5; rank++)
-        cr_expect(outcome_of(rank)->membership.machines == 2 &&
-                  outcome_of(rank)->membership.local_rank == rank / 2);
+        cr_expect(outcome_of(rank)->rank_info.machines == 2 &&
+                  outcome_of(rank)->rank_info.local_rank == rank / 2);
 }
 
 static gradsync_status join_across_by_id(int index, gs_control **control) {
@@ -244,7 +244,7 @@ Test(network, torchrun_s_store_gives_the_secret_and_a_stale_one_does_no_harm) {
     for (int restart = 0; restart < 2; restart++) {
         job_run((job){.size = 4, .join = join_with_rank_0_last});
         expect_success();
-        cr_expect_eq(outcome_of(3)->membership.machines, 2);
+        cr_expect_eq(outcome_of(3)->rank_info.machines, 2);
     }
 }
 

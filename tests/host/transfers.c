@@ -3,7 +3,7 @@
 #include "backend/host/host.h"
 #include "backend/host/kernels/kernels.h"
 #include "base/system.h"
-#include "model/layout.h"
+#include "rules/layout.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 #include "fixture.h"
 
-#include "model/layout.h"
+#include "rules/layout.h"
 
 uint64_t random_below(uint64_t limit) {
     static uint64_t state = 1;

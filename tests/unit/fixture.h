@@ -4,7 +4,7 @@
 
 #include "base/dtype.h"
 #include "base/portable.h"
-#include "model/layout.h"
+#include "rules/layout.h"
 
 #include <criterion/criterion.h>
 #include <string.h>

@@ -1,5 +1,5 @@
 #include "fixture.h"
-#include "model/arithmetic.h"
+#include "rules/arithmetic.h"
 
 static const gs_scale_params averaging = {
     .loss_scale = 1, .ranks = 4, .average = true, .measure = true, .f16_wire = true};

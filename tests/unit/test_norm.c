@@ -1,5 +1,5 @@
 #include "fixture.h"
-#include "model/norm.h"
+#include "rules/norm.h"
 
 #include <float.h>
 #include <math.h>

@@ -1,5 +1,5 @@
 #include "fixture.h"
-#include "model/layout.h"
+#include "rules/layout.h"
 
 #include <stdio.h>
 

@@ -1,6 +1,6 @@
 #include "fixture.h"
-#include "model/norm.h"
-#include "model/staging.h"
+#include "rules/norm.h"
+#include "rules/staging.h"
 
 #include <stdio.h>
 

@@ -4,7 +4,7 @@
 #include "backend/host/exchanger.h"
 
 #include "backend/host/host.h"
-#include "model/layout.h"
+#include "rules/layout.h"
 
 #include <stdatomic.h>
 

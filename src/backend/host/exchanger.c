@@ -51,7 +51,7 @@ void gs_host_move(gs_exchanger *exchanger, gs_backend *backend) {
     gs_host_exchanger *self = (gs_host_exchanger *)exchanger;
     exchanger->backend = backend;
     self->group = (gs_host_group *)backend;
-    /* The new worker counts its jobs from the start. */
+    /* The new worker counts its items from the start. */
     memset(self->tickets, 0, self->work.layout->num_tensors * sizeof *self->tickets);
     self->last_ticket = 0;
 }
@@ -104,11 +104,11 @@ static gs_span whole_tensor(const void *list, size_t index) {
                      .window = gs_window_of(members->exchanger, id)};
 }
 
-static void queue(gs_host_exchanger *self, gs_jobs jobs, gs_index_range ids) {
-    self->last_ticket = gs_worker_submit(&self->group->worker, &jobs);
+static void queue(gs_host_exchanger *self, gs_work_item item, gs_index_range ids) {
+    self->last_ticket = gs_worker_submit(&self->group->worker, &item);
     for (size_t id = ids.begin; id < ids.end; id++)
         self->tickets[id] =
-            self->last_ticket - (jobs.buckets.end - 1 - self->work.plan->bucket_of[id]);
+            self->last_ticket - (item.buckets.end - 1 - self->work.plan->bucket_of[id]);
 }
 
 static gs_span distributed_tensor(const void *list, size_t index) {
@@ -151,7 +151,7 @@ gradsync_status gs_host_distribute(gs_exchanger *exchanger, const gs_logged_call
     if (self->work.plan->num_buckets == 0)
         return gs_host_barrier(exchanger->backend, entry);
     if (entry->call.kind == GS_CALL_PREFETCH && self->work.layout->communicates) {
-        queue(self, (gs_jobs){distribute_bucket, self, *entry, buckets}, ids);
+        queue(self, (gs_work_item){distribute_bucket, self, *entry, buckets}, ids);
         return GRADSYNC_OK;
     }
     for (size_t bucket = buckets.begin; bucket < buckets.end; bucket++)

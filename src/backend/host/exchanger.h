@@ -30,8 +30,8 @@ typedef struct gs_host_exchanger {
     gradsync_verdict verdict;
     bool has_windows;      /* for some tensor */
     bool expects_clipping; /* the same on every rank */
-    uint64_t *tickets;     /* by tensor id: of the job that await waits for */
-    uint64_t last_ticket;  /* of any of its jobs */
+    uint64_t *tickets;     /* by tensor id: of the item that await waits for */
+    uint64_t last_ticket;  /* of any of its items */
 
     /* The current exchange, or the last. */
     const gs_step_args *step;
@@ -103,7 +103,7 @@ void gs_low_rank_apply(const gs_host_exchanger *exchanger);
 
 /* ---- DiLoCo ---------------------------------------------------------------------------------- */
 
-/* DiLoCo on the host, as model/arithmetic.h defines it. */
+/* DiLoCo on the host, as rules/arithmetic.h defines it. */
 
 /* Stores this rank's weighted changes of a tensor in the accumulator, to be reduced there. */
 void gs_host_find_changes(const gs_host_exchanger *self, size_t id);

@@ -17,7 +17,7 @@ gradsync_status gs_host_open(const gs_backend_request *request, gs_backend **bac
     gs_host_group *group = malloc(sizeof *group);
     if (!group)
         return gs_out_of_memory("the host backend");
-    const gs_membership *place = gs_control_membership(request->control);
+    const gs_rank_info *place = gs_control_rank_info(request->control);
     *group = (gs_host_group){
         .base = {.ops = request->ops, .control = request->control, .device = -1},
         .kernels = gs_fastest_kernels(),

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/system.h"
 #include "control/control.h"
-#include "model/norm.h"
+#include "rules/norm.h"
 
 #include <stdatomic.h>
 
@@ -122,17 +122,18 @@ void gs_host_deallocate(gs_backend *backend, gs_allocation *allocation);
 
 /* ---- The worker ------------------------------------------------------------------------------ */
 
-/* A queue of jobs, which a background thread runs in order while the program computes. A caller
+/* A queue of items, which a background thread runs in order while the program computes. A caller
  * that has to wait runs them itself. One thread at a time may call these functions. */
 
-/* One job for each of some buckets, as part of the call `entry`. A job fails only with its group.
+/* One item for each of some buckets, as part of the call `entry`. An item fails only with its
+ * group.
  */
-typedef struct gs_jobs {
+typedef struct gs_work_item {
     gradsync_status (*run)(void *context, const gs_logged_call *entry, size_t bucket);
     void *context;
     gs_logged_call entry;
     gs_index_range buckets;
-} gs_jobs;
+} gs_work_item;
 
 enum {
     GS_QUEUED_CALLS = 256
@@ -141,37 +142,37 @@ enum {
 /* A worker starts zeroed. */
 typedef struct gs_worker {
     gs_control *control;
-    /* Only the calling thread uses these. A job's ticket is its number, counting from 1. */
+    /* Only the calling thread uses these. An item's ticket is its number, counting from 1. */
     bool started;
     uint64_t submitted, known_done;
 
     pthread_t thread;
     pthread_mutex_t mutex;
     pthread_cond_t job_submitted, job_ended;
-    gs_jobs queue[GS_QUEUED_CALLS]; /* a ring of the jobs that have not begun */
+    gs_work_item queue[GS_QUEUED_CALLS]; /* a ring of the items that have not begun */
     size_t first, length;
     uint64_t done;
-    atomic_bool busy; /* the thread is in a job */
+    atomic_bool busy; /* the thread is in an item */
     bool caller_takes_over, stopping;
 } gs_worker;
 
-/* From now until it is stopped, no call returns the group's failure while a job is under way. No
- * job begins after a failure. */
+/* From now until it is stopped, no call returns the group's failure while an item is under way. No
+ * item begins after a failure. */
 void gs_worker_attach(gs_worker *worker, gs_control *control);
 /* Starts the thread, unless it is running already. */
 gradsync_status gs_worker_start(gs_worker *worker);
 /* This is safe on a worker that was never attached or started. */
 void gs_worker_stop(gs_worker *worker);
 
-/* Returns the last job's ticket. It blocks only if the queue is full. */
-uint64_t gs_worker_submit(gs_worker *worker, const gs_jobs *jobs);
-/* Returns once the jobs up to this ticket have ended. If that is known, it takes no lock. */
+/* Returns the last item's ticket. It blocks only if the queue is full. */
+uint64_t gs_worker_submit(gs_worker *worker, const gs_work_item *item);
+/* Returns once the items up to this ticket have ended. If that is known, it takes no lock. */
 void gs_worker_complete(gs_worker *worker, uint64_t ticket);
 
 /* ---- Spans ----------------------------------------------------------------------------------- */
 
 /* A span is a contiguous range of one tensor's elements. These functions cast, scale and reduce
- * spans, by the rules of model/arithmetic.h. */
+ * spans, by the rules of rules/arithmetic.h. */
 
 typedef struct gs_span {
     char *data;       /* holds this rank's values, and receives the result */

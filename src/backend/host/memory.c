@@ -1,8 +1,8 @@
 /* Memory that the ranks share. */
 #include "backend/host/host.h"
 #include "base/portable.h"
-#include "model/layout.h"
 #include "net/net.h"
+#include "rules/layout.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -120,7 +120,7 @@ static int create(size_t bytes, int *descriptor) {
 
 gradsync_status gs_shared_create(gs_control *control, size_t bytes, int *descriptor) {
     *descriptor = -1;
-    int error = gs_control_membership(control)->rank == 0 ? create(bytes, descriptor) : 0;
+    int error = gs_control_rank_info(control)->rank == 0 ? create(bytes, descriptor) : 0;
     return error ? fail(control, "allocate", bytes, error)
                  : gs_control_share_descriptor(control, descriptor);
 }
@@ -153,9 +153,9 @@ gradsync_status gs_shared_map_part(gs_control *control, int descriptor, size_t a
 /* Each rank allocates an equal part, since going over all of it would take time that grows with
  * the square of the ranks. */
 static gradsync_status allocate_together(gs_control *control, int descriptor, size_t bytes) {
-    const gs_membership *membership = gs_control_membership(control);
+    const gs_rank_info *rank_info = gs_control_rank_info(control);
     size_t offset, count;
-    gs_shard_range(bytes, membership->rank, membership->size, &offset, &count);
+    gs_shard_range(bytes, rank_info->rank, rank_info->size, &offset, &count);
     GS_TRY(gs_shared_allocate(control, descriptor, offset, count));
     return gs_control_barrier(control);
 }
@@ -211,7 +211,7 @@ static void unmap_peers(gs_window *window) {
 
 /* The program's own mapping is replaced last, so that a failure leaves its contents intact. */
 static gradsync_status share(gs_window *window, gs_control *control, int descriptor, bool is_new) {
-    size_t stride = window->stride, at = (size_t)gs_control_membership(control)->rank * stride;
+    size_t stride = window->stride, at = (size_t)gs_control_rank_info(control)->rank * stride;
     /* Each rank allocates its own copy, so that the pages lie near its processor. */
     GS_TRY(gs_shared_allocate(control, descriptor, at, stride));
     GS_TRY(gs_control_barrier(control));

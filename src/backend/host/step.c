@@ -186,7 +186,7 @@ static gradsync_status exchange_bucket(void *exchanger, const gs_logged_call *en
     gs_host_exchanger *self = exchanger;
     if (self->work.profile)
         self->timeline.buckets[bucket].sent = elapsed(self);
-    gs_trace_push(GS_RANGE_REDUCE, bucket, self->work.plan->buckets[bucket].bytes);
+    gs_trace_push(GS_TRACE_REDUCE, bucket, self->work.plan->buckets[bucket].bytes);
     gradsync_status status = bucket == 0 ? sum_weights(self) : GRADSYNC_OK;
     if (status == GRADSYNC_OK)
         status = reduce_bucket(self, bucket);
@@ -218,8 +218,9 @@ gradsync_status gs_host_send(gs_exchanger *exchanger, size_t bucket, bool finish
     self->sent_buckets = bucket + 1;
     if (finishing || !self->work.layout->communicates)
         return GRADSYNC_OK;
-    gs_jobs jobs = {exchange_bucket, self, self->step->entry, {self->issued_buckets, bucket + 1}};
-    self->last_ticket = gs_worker_submit(&self->group->worker, &jobs);
+    gs_work_item item = {
+        exchange_bucket, self, self->step->entry, {self->issued_buckets, bucket + 1}};
+    self->last_ticket = gs_worker_submit(&self->group->worker, &item);
     self->issued_buckets = bucket + 1;
     const gs_bucket *planned = &self->work.plan->buckets[bucket];
     for (size_t i = 0; self->work.layout->options.separate_shards && i < planned->num_tensors; i++)
@@ -227,7 +228,7 @@ gradsync_status gs_host_send(gs_exchanger *exchanger, size_t bucket, bool finish
     return GRADSYNC_OK;
 }
 
-/* A transfer fails only with its group, so the group's status is that of the worker's jobs. */
+/* A transfer fails only with its group, so the group's status is that of the worker's items. */
 gradsync_status gs_host_complete_queued(gs_backend *backend) {
     gs_worker *worker = &((gs_host_group *)backend)->worker;
     gs_worker_complete(worker, worker->submitted);

@@ -4,7 +4,7 @@
 #include "backend/host/host.h"
 
 #include "backend/host/exchanger.h"
-#include "model/layout.h"
+#include "rules/layout.h"
 
 enum {
     ALIGNMENT = 32,

@@ -7,11 +7,12 @@
 
 static const double recheck_s = 0.05;
 
-/* The caller holds the mutex, which is released while the job runs. `busy` is set before the status
- * is read, so a thread that has seen the failure and then an idle worker knows that no job follows.
+/* The caller holds the mutex, which is released while the item runs. `busy` is set before the
+ * status is read, so a thread that has seen the failure and then an idle worker knows that no item
+ * follows.
  */
 static void run_next_job(gs_worker *worker, bool on_worker) {
-    gs_jobs *next = &worker->queue[worker->first], job = *next;
+    gs_work_item *next = &worker->queue[worker->first], item = *next;
     if (++next->buckets.begin == next->buckets.end) {
         worker->first = (worker->first + 1) % GS_QUEUED_CALLS;
         worker->length--;
@@ -19,7 +20,7 @@ static void run_next_job(gs_worker *worker, bool on_worker) {
     worker->busy = on_worker;
     pthread_mutex_unlock(&worker->mutex);
     if (gs_control_status(worker->control) == GRADSYNC_OK)
-        (void)job.run(job.context, &job.entry, job.buckets.begin);
+        (void)item.run(item.context, &item.entry, item.buckets.begin);
     pthread_mutex_lock(&worker->mutex);
     worker->busy = false;
     worker->done++;
@@ -47,7 +48,7 @@ static void destroy_locks(gs_worker *worker) {
     pthread_mutex_destroy(&worker->mutex);
 }
 
-/* This takes no lock, since it also runs in exit(). The failure ends any wait of the job. */
+/* This takes no lock, since it also runs in exit(). The failure ends any wait of the item. */
 static void await_idle(void *worker) {
     while (((gs_worker *)worker)->busy)
         gs_sleep(0.0002);
@@ -85,7 +86,7 @@ void gs_worker_stop(gs_worker *worker) {
     destroy_locks(worker);
 }
 
-/* The caller holds the mutex. Running jobs here saves two thread switches. */
+/* The caller holds the mutex. Running items here saves two thread switches. */
 static void advance(gs_worker *worker) {
     worker->caller_takes_over = true;
     if (!worker->busy) {
@@ -109,20 +110,20 @@ static void hand_back_and_unlock(gs_worker *worker) {
         pthread_cond_signal(&worker->job_submitted);
 }
 
-uint64_t gs_worker_submit(gs_worker *worker, const gs_jobs *jobs) {
+uint64_t gs_worker_submit(gs_worker *worker, const gs_work_item *item) {
     gs_control_set_uses_caller_memory(worker->control, true);
     pthread_mutex_lock(&worker->mutex);
-    gs_jobs *last = &worker->queue[(worker->first + worker->length - 1) % GS_QUEUED_CALLS];
-    if (worker->length > 0 && last->entry.hash == jobs->entry.hash &&
-        last->buckets.end == jobs->buckets.begin) {
-        last->buckets.end = jobs->buckets.end;
+    gs_work_item *last = &worker->queue[(worker->first + worker->length - 1) % GS_QUEUED_CALLS];
+    if (worker->length > 0 && last->entry.hash == item->entry.hash &&
+        last->buckets.end == item->buckets.begin) {
+        last->buckets.end = item->buckets.end;
     } else {
         while (worker->length == GS_QUEUED_CALLS)
             advance(worker);
-        worker->queue[(worker->first + worker->length++) % GS_QUEUED_CALLS] = *jobs;
+        worker->queue[(worker->first + worker->length++) % GS_QUEUED_CALLS] = *item;
     }
     hand_back_and_unlock(worker);
-    worker->submitted += jobs->buckets.end - jobs->buckets.begin;
+    worker->submitted += item->buckets.end - item->buckets.begin;
     return worker->submitted;
 }
 

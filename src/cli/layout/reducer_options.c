@@ -1,7 +1,7 @@
 #include "cli/layout/layout.h"
 
 #include "cli/common/common.h"
-#include "model/layout.h"
+#include "rules/layout.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -2,8 +2,8 @@
 #include "cli/plan/plan.h"
 #include "base/portable.h"
 #include "cli/common/common.h"
-#include "model/layout.h"
-#include "model/stages.h"
+#include "rules/layout.h"
+#include "rules/stages.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -3,7 +3,7 @@
 #define GRADSYNC_CLI_PLAN_PLAN_H
 
 #include "cli/layout/layout.h"
-#include "model/buffers.h"
+#include "rules/buffers.h"
 
 /* ---- The plan -------------------------------------------------------------------------------- */
 

@@ -283,7 +283,7 @@ void run_rank_report_death(run_rank *rank, const run_job *job, int local_rank) {
         return;
     run_set_rank_variables(job->first_rank + local_rank, local_rank);
     setenv("GRADSYNC_LAUNCHER", "torchrun", 1);
-    gs_report_death(REPORT_LIMIT_S);
+    gs_confirm_death(REPORT_LIMIT_S);
     _exit(0);
 }
 

@@ -20,7 +20,7 @@ static void compare_next(gs_hub *hub, int rank, const gs_call *call) {
         gs_history_put(reference, index, call,
                        gs_call_hash(gs_history_at(reference, index - 1)->hash, call));
     } else if (!gs_same_call(call, expected)) {
-        gs_failure failure = gs_failure_mismatch(hub->membership, first_rank_with_call(hub, index),
+        gs_failure failure = gs_failure_mismatch(hub->rank_info, first_rank_with_call(hub, index),
                                                  expected, rank, call);
         gs_hub_fail(hub, &failure);
         return;
@@ -60,7 +60,7 @@ static void compare_latest(gs_hub *hub, int rank) {
     if (!peer->link.is_open && peer->agreed < position->calls &&
         position->calls <= hub->calls->reference->count) {
         gs_failure failure = gs_failure_earlier_mismatch(
-            hub->membership, rank, &position->last, first_rank_with_call(hub, position->calls));
+            hub->rank_info, rank, &position->last, first_rank_with_call(hub, position->calls));
         gs_hub_fail(hub, &failure);
     }
 }
@@ -79,7 +79,7 @@ static void check_nobody_is_beyond(gs_hub *hub, int leaver) {
             continue;
         if (peer->agreed > end->calls)
             position.last = gs_history_at(hub->calls->reference, end->calls + 1)->call;
-        gs_failure failure = gs_failure_rank_left(hub->membership, leaver, end, rank, &position);
+        gs_failure failure = gs_failure_rank_left(hub->rank_info, leaver, end, rank, &position);
         gs_hub_fail(hub, &failure);
         return;
     }
@@ -114,7 +114,7 @@ static void add_arrival(gs_strbuf *buffer, const gs_hub *hub, const gs_peer *pee
                                                       "a descriptor"};
     char call[GS_CALL_TEXT_SIZE];
     gs_strbuf_add(buffer, "rank %d is in %s (call %" PRIu64 ", at %s of %" PRIu64 " bytes)",
-                  gs_job_rank(hub->membership, peer->identity.rank),
+                  gs_job_rank(hub->rank_info, peer->identity.rank),
                   gs_call_describe(&peer->status.position.last, call), peer->status.position.calls,
                   kinds[peer->arrival.kind], peer->arrival.size);
 }

@@ -185,7 +185,7 @@ gradsync_status gs_hub_create(gs_control *control, const gs_rendezvous *rendezvo
         calloc(1, sizeof *hub + (size_t)rendezvous->size * sizeof(gs_peer));
     if (!hub)
         return gs_out_of_memory("the table of ranks");
-    hub->membership = &control->membership;
+    hub->rank_info = &control->rank_info;
     hub->poller = &control->loop.poller;
     hub->calls = &control->calls;
     hub->setup = &control->setup;
@@ -265,7 +265,7 @@ void gs_hub_receive(gs_hub *hub, int rank, bool process_ended) {
     gs_call last = gs_last_call_of(&hub->calls->last_calls, rank, &peer->status.position.last);
     bool garbled = result == GS_LINK_MESSAGE || result == GS_LINK_GARBLED;
     gs_failure failure =
-        gs_failure_rank_lost(hub->membership, &peer->identity, peer->link.is_local, garbled, &last);
+        gs_failure_rank_lost(hub->rank_info, &peer->identity, peer->link.is_local, garbled, &last);
     gs_hub_fail(hub, &failure);
 }
 

@@ -34,7 +34,7 @@ typedef struct gs_peer {
 
 typedef struct gs_hub {
     /* The parts of rank 0's own gs_control that the hub works with. */
-    const gs_membership *membership;
+    const gs_rank_info *rank_info;
     const gs_poller *poller;
     const gs_call_log *calls;
     gs_setup *setup;

@@ -75,13 +75,13 @@ static bool is_delayed(const gs_hub *hub, const gs_peer *peer, delay kind, posit
 
 static void add_delayed(gs_strbuf *buffer, const gs_hub *hub, int rank, delay kind) {
     if (kind == ABSENT) {
-        gs_strbuf_add(buffer, "rank %d, which has not joined", gs_job_rank(hub->membership, rank));
+        gs_strbuf_add(buffer, "rank %d, which has not joined", gs_job_rank(hub->rank_info, rank));
         return;
     }
     char text[GS_CALL_TEXT_SIZE];
     const gs_peer *peer = &hub->peers[rank];
     gs_call last = gs_last_call_of(&hub->calls->last_calls, rank, &peer->status.position.last);
-    gs_describe_rank(buffer, hub->membership, &peer->identity);
+    gs_describe_rank(buffer, hub->rank_info, &peer->identity);
     gs_strbuf_add(buffer, ", which is %s; its last %scall was %s",
                   kind == SILENT ? "stopped or cut off" : "running but behind",
                   kind == SILENT && !peer->link.is_local ? "reported " : "",

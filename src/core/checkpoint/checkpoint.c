@@ -127,7 +127,7 @@ enum {
 typedef struct batch {
     gs_piece pieces[PIECES_IN_BATCH];
     size_t count, bytes;
-    bool travels; /* a rank other than 0 sends or needs a piece */
+    bool needs_transfer; /* a rank other than 0 sends or needs a piece */
 } batch;
 
 typedef struct relay {
@@ -162,7 +162,7 @@ static bool peek_piece(relay *self, gs_piece *piece) {
 static bool cut_batch(relay *self, batch *next) {
     gs_piece piece;
     next->count = next->bytes = 0;
-    next->travels = false;
+    next->needs_transfer = false;
     while (next->count < PIECES_IN_BATCH && peek_piece(self, &piece)) {
         bool is_large = piece.bytes >= LARGE_PIECE;
         if (next->count > 0 && (is_large || next->bytes + piece.bytes > GS_SCRATCH_BYTES))
@@ -170,8 +170,8 @@ static bool cut_batch(relay *self, batch *next) {
         piece.buffer_at = next->bytes;
         next->pieces[next->count++] = piece;
         next->bytes += piece.bytes;
-        next->travels |= piece.owner != 0 || (!self->call->saving && self->call->ranks > 1 &&
-                                              !tensor_of(self, &piece)->sharded);
+        next->needs_transfer |= piece.owner != 0 || (!self->call->saving && self->call->ranks > 1 &&
+                                                     !tensor_of(self, &piece)->sharded);
         self->at += piece.bytes;
         if (is_large)
             break;
@@ -253,7 +253,7 @@ static gradsync_status merge_pieces(const relay *self, const batch *current) {
 
 static gradsync_status save_batch(relay *self, const batch *current) {
     gs_checkpoint *call = self->call;
-    if (!current->travels) {
+    if (!current->needs_transfer) {
         char *on_host = address_in_place(self, current, false);
         if (!on_host)
             GS_TRY(copy_own_pieces(self, current));
@@ -278,16 +278,16 @@ static gradsync_status save_batch(relay *self, const batch *current) {
 static gradsync_status load_batch(relay *self, const batch *current) {
     gs_checkpoint *call = self->call;
     bool has_gpu = self->backend->ops->copy != NULL;
-    char *in_place = address_in_place(self, current, has_gpu && current->travels);
+    char *in_place = address_in_place(self, current, has_gpu && current->needs_transfer);
     if (call->rank == 0) {
         bool reads_in_place = in_place && !is_on_gpu(self, current->pieces);
         GS_TRY(access_file(self, current, reads_in_place ? in_place : call->buffer));
         if (!reads_in_place)
             GS_TRY(copy_own_pieces(self, current));
-        if (current->travels && !in_place)
+        if (current->needs_transfer && !in_place)
             GS_TRY(copy_scratch(self, current->bytes, false));
     }
-    if (!current->travels)
+    if (!current->needs_transfer)
         return GRADSYNC_OK;
     GS_TRY(broadcast(self, in_place, current->bytes, 0));
     if (call->rank == 0 || in_place || (current->count == 1 && !own_address(self, current->pieces)))
@@ -305,12 +305,12 @@ gradsync_status gs_move_tensors(gs_checkpoint *call, const size_t *order, gs_fil
     while (cut_batch(&self, &current)) {
         /* A transfer's deadline covers one batch of rank 0's work. For more, the ranks wait where
          * they hear of its progress. */
-        if (current.travels && (worked_alone || unreported >= BYTES_BETWEEN_REPORTS)) {
+        if (current.needs_transfer && (worked_alone || unreported >= BYTES_BETWEEN_REPORTS)) {
             GS_TRY(gs_checkpoint_share_status(call, self.file_status));
             unreported = 0;
         }
         unreported += current.bytes;
-        worked_alone = !current.travels;
+        worked_alone = !current.needs_transfer;
         if (worked_alone && (call->rank != 0 || self.file_status))
             continue;
         GS_TRY(call->saving ? save_batch(&self, &current) : load_batch(&self, &current));

@@ -12,13 +12,13 @@ enum {
 
 /* Tells every rank the smallest of their indices, and the lowest rank that has it. */
 static gradsync_status find_earliest(gs_control *control, uint64_t index, gs_difference *earliest) {
-    const gs_membership *membership = gs_control_membership(control);
+    const gs_rank_info *rank_info = gs_control_rank_info(control);
     uint64_t *all = NULL;
-    if (membership->rank == 0 && !(all = malloc((size_t)membership->size * sizeof *all)))
+    if (rank_info->rank == 0 && !(all = malloc((size_t)rank_info->size * sizeof *all)))
         return gs_out_of_memory("comparing the ranks");
     gradsync_status status = gs_control_gather(control, &index, sizeof index, all);
     *earliest = (gs_difference){NO_DIFFERENCE, -1};
-    for (int rank = 0; all && status == GRADSYNC_OK && rank < membership->size; rank++)
+    for (int rank = 0; all && status == GRADSYNC_OK && rank < rank_info->size; rank++)
         if (all[rank] < earliest->index)
             *earliest = (gs_difference){all[rank], rank};
     free(all);
@@ -73,17 +73,17 @@ static gradsync_status report(gs_control *control, const char *subject, int rank
     memcpy(first, mine, sizeof first);
     GS_TRY(gs_control_broadcast(control, first, sizeof first));
     first[sizeof first - 1] = '\0';
-    if (gs_control_membership(control)->rank != rank)
+    if (gs_control_rank_info(control)->rank != rank)
         return gs_control_barrier(control); /* ends with that rank's report */
     return gs_control_fail(control, GRADSYNC_ERR_MISMATCH,
                            "the ranks disagree about %s: rank %d has %s, but rank %d has %s",
-                           subject, gs_job_rank(gs_control_membership(control), 0), first,
+                           subject, gs_job_rank(gs_control_rank_info(control), 0), first,
                            gs_own_job_rank(control), mine);
 }
 
 gradsync_status gs_require_agreement(gs_control *control, const char *subject, size_t count,
                                      gs_describer *describe, const void *context) {
-    if (gs_control_membership(control)->size == 1)
+    if (gs_control_rank_info(control)->size == 1)
         return GRADSYNC_OK;
     char text[ITEM_SIZE] = {0};
     uint64_t *hashes = malloc((count + 1) * sizeof *hashes);

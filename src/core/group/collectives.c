@@ -45,7 +45,7 @@ static gradsync_status check_request(const gradsync_group *group, const request 
     if (r->kind == GS_CALL_ALL_REDUCE || r->kind == GS_CALL_REDUCE_SCATTER)
         GS_TRY(check_op(r->dtype, r->op));
     GS_TRY(gs_group_check_root(group, r->root));
-    size_t bytes_each = in_parts ? size * (size_t)gs_membership_of(group)->size : size;
+    size_t bytes_each = in_parts ? size * (size_t)gs_rank_info_of(group)->size : size;
     GS_TRY(check_count(r->count, bytes_each));
     gradsync_status status =
         r->count ? gs_group_check_buffer(group, r->data, r->dtype) : GRADSYNC_OK;
@@ -180,10 +180,10 @@ static uint64_t hash_run(int sender, int receiver, size_t count) {
 /* The sender adds a run's hash and the receiver subtracts it, so runs that agree cancel. */
 static gradsync_status counts_differ(gs_control *control, const gs_all_to_all *runs,
                                      const rank_range ends[2], bool *differ) {
-    const gs_membership *membership = gs_control_membership(control);
-    int rank = membership->rank;
+    const gs_rank_info *rank_info = gs_control_rank_info(control);
+    int rank = rank_info->rank;
     uint64_t balance = 0;
-    for (int peer = 0; peer < membership->size; peer++) {
+    for (int peer = 0; peer < rank_info->size; peer++) {
         if (holds(ends[0], rank) && holds(ends[1], peer))
             balance += hash_run(rank, peer, runs->send_counts[peer]);
         if (holds(ends[0], peer) && holds(ends[1], rank))
@@ -207,21 +207,21 @@ static gradsync_status report_pair(gs_control *control, const gs_all_to_all *run
                 ends[side] = (rank_range){ends[side].end, end};
         }
     }
-    const gs_membership *membership = gs_control_membership(control);
+    const gs_rank_info *rank_info = gs_control_rank_info(control);
     int sender = ends[0].first, receiver = ends[1].first;
-    uint64_t sent = membership->rank == sender ? runs->send_counts[receiver] : 0;
-    uint64_t expected = membership->rank == receiver ? runs->receive_counts[sender] : 0;
+    uint64_t sent = rank_info->rank == sender ? runs->send_counts[receiver] : 0;
+    uint64_t expected = rank_info->rank == receiver ? runs->receive_counts[sender] : 0;
     GS_TRY(gs_control_sum(control, &sent));
     GS_TRY(gs_control_sum(control, &expected));
     return gs_control_fail(control, GRADSYNC_ERR_MISMATCH,
                            "the counts of all_to_all differ: rank %d sends %" PRIu64
                            " elements to rank %d, which expects %" PRIu64,
-                           gs_job_rank(membership, sender), sent, gs_job_rank(membership, receiver),
+                           gs_job_rank(rank_info, sender), sent, gs_job_rank(rank_info, receiver),
                            expected);
 }
 
 static gradsync_status compare_counts(gs_control *control, const gs_all_to_all *runs) {
-    int size = gs_control_membership(control)->size;
+    int size = gs_control_rank_info(control)->size;
     rank_range ends[2] = {{0, size}, {0, size}};
     bool differ;
     GS_TRY(counts_differ(control, runs, ends, &differ));
@@ -233,7 +233,7 @@ static gradsync_status check_buffer(const gradsync_group *group, const char *nam
     if (!counts)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "all_to_all: %s_counts is NULL", name);
     *bytes = 0;
-    for (int rank = 0; rank < gs_membership_of(group)->size; rank++) {
+    for (int rank = 0; rank < gs_rank_info_of(group)->size; rank++) {
         if (counts[rank] > (PTRDIFF_MAX - *bytes) / gs_dtype_size(dtype))
             return gs_error(GRADSYNC_ERR_ARGUMENT,
                             "all_to_all: %s_counts[%d] is %zu, which is more than memory can hold",

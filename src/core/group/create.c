@@ -101,7 +101,7 @@ static void describe_setting(const void *context, size_t index, char *text, size
 }
 
 static gradsync_status open_backend(const gs_settings *settings, gs_generation *generation) {
-    const gs_membership *membership = &generation->membership;
+    const gs_rank_info *rank_info = &generation->rank_info;
     gs_backend_request request = {settings->ops,
                                   generation->control,
                                   generation->communicates,
@@ -111,17 +111,16 @@ static gradsync_status open_backend(const gs_settings *settings, gs_generation *
                                   settings->parent ? settings->parent : settings->same_device_as};
     GS_TRY(gs_settings_probe_result(settings));
     GS_TRY(gs_require_agreement(generation->control, "the group", 2, describe_setting, settings));
-    if (settings->config.memory == GRADSYNC_MEMORY_HOST && membership->machines > 1)
+    if (settings->config.memory == GRADSYNC_MEMORY_HOST && rank_info->machines > 1)
         return gs_error(GRADSYNC_ERR_UNSUPPORTED,
                         "a group with GRADSYNC_MEMORY_HOST must be on one machine, and this one "
                         "spans %d",
-                        membership->machines);
-    bool by_rank = settings->choose_by_rank && (membership->size > 1 || membership->local_rank > 0);
+                        rank_info->machines);
+    bool by_rank = settings->choose_by_rank && (rank_info->size > 1 || rank_info->local_rank > 0);
     if (request.same_device_as)
         request.device = request.same_device_as->device;
     else if (settings->ops->choose_device)
-        GS_TRY(
-            settings->ops->choose_device(by_rank ? membership->local_rank : -1, &request.device));
+        GS_TRY(settings->ops->choose_device(by_rank ? rank_info->local_rank : -1, &request.device));
     return settings->ops->open(&request, &generation->backend);
 }
 
@@ -133,8 +132,8 @@ static void close_parts(const gs_generation *generation) {
 
 gradsync_status gs_generation_open(const gs_settings *settings, gs_control *control,
                                    gs_generation **generation) {
-    gs_generation draft = {.control = control, .membership = *gs_control_membership(control)};
-    draft.communicates = draft.membership.size > 1 || settings->config.no_passthrough;
+    gs_generation draft = {.control = control, .rank_info = *gs_control_rank_info(control)};
+    draft.communicates = draft.rank_info.size > 1 || settings->config.no_passthrough;
     gs_control_set_interrupt(control, gs_interrupt_of(settings));
     gs_generation *opened = malloc(sizeof *opened);
     gradsync_status status =
@@ -148,8 +147,8 @@ gradsync_status gs_generation_open(const gs_settings *settings, gs_control *cont
         return gs_error(status, "%s", message);
     }
     gs_log(GS_LOG_INFO, gs_own_job_rank(control),
-           "joined a group of %d on %d machine(s), with device %d", draft.membership.size,
-           draft.membership.machines, draft.backend->device);
+           "joined a group of %d on %d machine(s), with device %d", draft.rank_info.size,
+           draft.rank_info.machines, draft.backend->device);
     *opened = draft;
     *generation = opened;
     return GRADSYNC_OK;
@@ -208,16 +207,16 @@ static gradsync_status join_recoverable(gs_settings *settings, const gs_rendezvo
                         settings->min_workers_is_default ? "GRADSYNC_MIN_WORKERS" : "min_workers",
                         settings->config.min_workers, rendezvous->size);
     double timeout_s = probe_for_timeout(settings);
-    gs_job *job;
+    gs_elastic *elastic;
     gs_control *control = NULL;
-    gradsync_status joined = gs_job_join(settings, rendezvous, timeout_s, &job, &control);
+    gradsync_status joined = gs_elastic_join(settings, rendezvous, timeout_s, &elastic, &control);
     gradsync_status status = after_joining(settings, joined, control, group);
     if (status != GRADSYNC_OK) {
-        gs_job_leave(job);
+        gs_elastic_leave(elastic);
         return status;
     }
-    job->group = *group;
-    job->group->job = job;
+    elastic->group = *group;
+    elastic->group->elastic = elastic;
     return GRADSYNC_OK;
 }
 
@@ -300,8 +299,8 @@ void gradsync_group_destroy(gradsync_group *group) {
         return;
     (void)gs_group_wait(group);
     gs_allocations_free(group);
-    gs_job_leave(group->job);
-    group->job = NULL;
+    gs_elastic_leave(group->elastic);
+    group->elastic = NULL;
     gs_control_leave(gs_control_of(group));
     if (group->siblings) {
         gs_siblings_close(group);

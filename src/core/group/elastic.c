@@ -8,8 +8,8 @@
  * which grows with the group. */
 static const double connecting_s = 3, connecting_per_rank_s = 0.02, first_connecting_s = 30;
 
-static void announce(void *context, const gs_process *newcomer) {
-    const gradsync_group *group = ((gs_job *)context)->group;
+static void announce(void *context, const gs_node *newcomer) {
+    const gradsync_group *group = ((gs_elastic *)context)->group;
     gs_control_fail(gs_group_hold_control(group), GRADSYNC_ERR_JOINED,
                     "process %d, started as rank %d, is waiting to join; call "
                     "gradsync_group_recover",
@@ -28,77 +28,79 @@ static gradsync_status connect_members(const gs_place *place, double limit_s, do
     return status;
 }
 
-gradsync_status gs_job_join(const gs_settings *settings, const gs_rendezvous *rendezvous,
-                            double timeout_s, gs_job **joined, gs_control **control) {
+gradsync_status gs_elastic_join(const gs_settings *settings, const gs_rendezvous *rendezvous,
+                                double timeout_s, gs_elastic **joined, gs_control **control) {
     gs_interrupt interrupt = gs_interrupt_of(settings);
-    gs_job *job = *joined = calloc(1, sizeof *job);
-    if (!job)
+    gs_elastic *elastic = *joined = calloc(1, sizeof *elastic);
+    if (!elastic)
         return gs_out_of_memory("the group");
-    job->settings = *settings;
-    job->seats = rendezvous->size;
-    GS_TRY(gs_agent_open(rendezvous, settings->config.min_workers, (gs_agent_owner){job, announce},
-                         &job->agent));
-    GS_TRY(gs_agent_find_job(job->agent, &(gs_patience){timeout_s, &interrupt}, &job->place));
-    job->has_whole_state = job->place.is_member;
-    return connect_members(&job->place, first_connecting_s, timeout_s, &interrupt, control);
+    elastic->settings = *settings;
+    elastic->seats = rendezvous->size;
+    GS_TRY(gs_agent_open(rendezvous, settings->config.min_workers,
+                         (gs_agent_owner){elastic, announce}, &elastic->agent));
+    GS_TRY(
+        gs_agent_find_job(elastic->agent, &(gs_patience){timeout_s, &interrupt}, &elastic->place));
+    elastic->has_consistent_state = elastic->place.is_member;
+    return connect_members(&elastic->place, first_connecting_s, timeout_s, &interrupt, control);
 }
 
-void gs_job_leave(gs_job *job) {
-    if (job)
-        gs_agent_close(job->agent);
-    free(job);
+void gs_elastic_leave(gs_elastic *elastic) {
+    if (elastic)
+        gs_agent_close(elastic->agent);
+    free(elastic);
 }
 
-void gs_job_record_abort(gs_job *job, const char *reason) {
+void gs_elastic_record_abort(gs_elastic *elastic, const char *reason) {
     gs_abort_stage expected = GS_NOT_ABORTED;
-    if (!atomic_compare_exchange_strong(&job->abort_stage, &expected, GS_ABORT_BEGUN))
+    if (!atomic_compare_exchange_strong(&elastic->abort_stage, &expected, GS_ABORT_BEGUN))
         return;
-    for (size_t i = 0; reason[i] && i + 1 < sizeof job->abort_reason; i++)
-        job->abort_reason[i] = reason[i];
-    job->abort_stage = GS_ABORT_RECORDED;
+    for (size_t i = 0; reason[i] && i + 1 < sizeof elastic->abort_reason; i++)
+        elastic->abort_reason[i] = reason[i];
+    elastic->abort_stage = GS_ABORT_RECORDED;
 }
 
-gradsync_status gs_job_check_abort(const gs_job *job) {
-    if (job->abort_stage != GS_ABORT_RECORDED)
+gradsync_status gs_elastic_check_abort(const gs_elastic *elastic) {
+    if (elastic->abort_stage != GS_ABORT_RECORDED)
         return GRADSYNC_OK;
     return gs_error(GRADSYNC_ERR_ABORTED, "rank %d aborted the group: %s",
-                    gs_membership_of(job->group)->rank, job->abort_reason);
+                    gs_rank_info_of(elastic->group)->rank, elastic->abort_reason);
 }
 
 static bool is_interrupted(void *context) {
-    const gs_job *job = context;
-    const gradsync_group_config *config = &job->settings.config;
-    return job->abort_stage == GS_ABORT_RECORDED ||
+    const gs_elastic *elastic = context;
+    const gradsync_group_config *config = &elastic->settings.config;
+    return elastic->abort_stage == GS_ABORT_RECORDED ||
            (config->interrupted && config->interrupted(config->interrupt_context));
 }
 
-gs_interrupt gs_job_interrupt(gs_job *job) {
-    return (gs_interrupt){.interrupted = is_interrupted, .context = job};
+gs_interrupt gs_elastic_interrupt(gs_elastic *elastic) {
+    return (gs_interrupt){.interrupted = is_interrupted, .context = elastic};
 }
 
-gradsync_status gs_job_regroup(gradsync_group *group, gs_place *place) {
-    gs_job *job = group->job;
-    gs_interrupt interrupt = gs_job_interrupt(job);
+gradsync_status gs_elastic_regroup(gradsync_group *group, gs_place *place) {
+    gs_elastic *elastic = group->elastic;
+    gs_interrupt interrupt = gs_elastic_interrupt(elastic);
     gs_patience patience = {gs_control_timeout(gs_control_of(group)), &interrupt};
-    return gs_agent_regroup(job->agent, &patience, place);
+    return gs_agent_regroup(elastic->agent, &patience, place);
 }
 
-gradsync_status gs_job_enter(gradsync_group *group, const gs_place *place, gs_generation **old) {
-    gs_job *job = group->job;
-    gs_interrupt interrupt = gs_job_interrupt(job);
+gradsync_status gs_elastic_enter(gradsync_group *group, const gs_place *place,
+                                 gs_generation **old) {
+    gs_elastic *elastic = group->elastic;
+    gs_interrupt interrupt = gs_elastic_interrupt(elastic);
     gs_control *control;
     gs_generation *next;
     GS_TRY(connect_members(place, connecting_s, gs_control_timeout(gs_control_of(group)),
                            &interrupt, &control));
-    gs_settings settings = job->settings;
+    gs_settings settings = elastic->settings;
     settings.same_device_as = gs_backend_of(group);
     GS_TRY(gs_generation_open(&settings, control, &next));
-    job->place = *place;
+    elastic->place = *place;
     group->splits = 0;
     *old = atomic_exchange(&group->generation, next);
     while (group->control_holders > 0)
         gs_sleep(1e-4);
-    if (job->abort_stage == GS_ABORT_RECORDED)
-        gs_control_abort(control, job->abort_reason);
+    if (elastic->abort_stage == GS_ABORT_RECORDED)
+        gs_control_abort(control, elastic->abort_reason);
     return GRADSYNC_OK;
 }

@@ -8,15 +8,15 @@
 /* A group once it exists: queries, failure, and the checks that its calls share. */
 
 int gradsync_rank(const gradsync_group *group) {
-    return group ? gs_membership_of(group)->rank : -1;
+    return group ? gs_rank_info_of(group)->rank : -1;
 }
 
 int gradsync_local_rank(const gradsync_group *group) {
-    return group ? gs_membership_of(group)->local_rank : -1;
+    return group ? gs_rank_info_of(group)->local_rank : -1;
 }
 
 int gradsync_num_workers(const gradsync_group *group) {
-    return group ? gs_membership_of(group)->size : 0;
+    return group ? gs_rank_info_of(group)->size : 0;
 }
 
 bool gradsync_is_distributed(const gradsync_group *group) {
@@ -55,9 +55,9 @@ gradsync_status gs_group_check_between_steps(const gradsync_group *group, const 
 }
 
 gradsync_status gs_group_check_root(const gradsync_group *group, int root) {
-    if (root < 0 || root >= gs_membership_of(group)->size)
+    if (root < 0 || root >= gs_rank_info_of(group)->size)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "root is %d, but the ranks are 0 to %d", root,
-                        gs_membership_of(group)->size - 1);
+                        gs_rank_info_of(group)->size - 1);
     return GRADSYNC_OK;
 }
 
@@ -116,8 +116,8 @@ void gradsync_group_abort(gradsync_group *group, const char *reason) {
         return;
     if (!reason)
         reason = "no reason given";
-    if (group->job)
-        gs_job_record_abort(group->job, reason);
+    if (group->elastic)
+        gs_elastic_record_abort(group->elastic, reason);
     gs_control_abort(gs_group_hold_control(group), reason);
     gs_group_release_control(group);
 }
@@ -177,7 +177,7 @@ gradsync_status gs_operation_run_collective(const gradsync_group *group, gs_call
 /* A backend without streams reduces each group's buckets on a thread of its own. */
 static bool shares_device(const gradsync_group *group) {
     return gs_control_has_family(gs_control_of(group)) && gs_backend_of(group)->ops->follow &&
-           gs_membership_of(group)->size > 1;
+           gs_rank_info_of(group)->size > 1;
 }
 
 static bool is_observed(const gs_interleaving *self, const gradsync_group *group) {
@@ -203,13 +203,13 @@ bool gs_interleaving_holds(gs_interleaving *self, const gradsync_group *group,
 gradsync_status gs_interleaving_compare(gs_interleaving *self, const gradsync_group *group) {
     if (!is_observed(self, group))
         return GRADSYNC_OK;
-    const gs_membership *membership = gs_membership_of(group);
+    const gs_rank_info *rank_info = gs_rank_info_of(group);
     uint64_t own = gs_mix(1, self->signature), sum = own;
     *self = (gs_interleaving){.compared_at = group->splits};
     GS_TRY(gs_control_sum(gs_control_of(group), &sum));
-    self->ranks_differ = !gs_calls_match(sum, own, membership->size);
-    if (self->ranks_differ && membership->rank == 0)
-        gs_log(GS_LOG_WARN, gs_job_rank(membership, 0),
+    self->ranks_differ = !gs_calls_match(sum, own, rank_info->size);
+    if (self->ranks_differ && rank_info->rank == 0)
+        gs_log(GS_LOG_WARN, gs_job_rank(rank_info, 0),
                "the ranks fill a reducer's buckets at different points among other groups' "
                "collectives, so the buckets will wait for finish; to overlap them, report the "
                "same tensors between the same collectives on every rank");

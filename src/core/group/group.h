@@ -45,7 +45,7 @@ gradsync_status gs_settings_probe_result(const gs_settings *settings);
 typedef struct gs_generation {
     gs_control *control;
     gs_backend *backend;
-    gs_membership membership;
+    gs_rank_info rank_info;
     bool communicates; /* false on one rank, unless no_passthrough is set */
 } gs_generation;
 
@@ -60,7 +60,7 @@ void gs_generation_close(gs_generation *generation);
 struct gradsync_group {
     _Atomic(gs_generation *) generation;
     atomic_int control_holders; /* other threads that may be using the generation's control */
-    struct gs_job *job;         /* NULL without min_workers */
+    struct gs_elastic *elastic; /* NULL without min_workers */
     gradsync_reducer *reducers; /* a list, in the order of their creation */
     gradsync_group_config config;
     bool profile;
@@ -80,8 +80,8 @@ static inline gs_backend *gs_backend_of(const gradsync_group *group) {
     return group->generation->backend;
 }
 
-static inline const gs_membership *gs_membership_of(const gradsync_group *group) {
-    return &group->generation->membership;
+static inline const gs_rank_info *gs_rank_info_of(const gradsync_group *group) {
+    return &group->generation->rank_info;
 }
 
 static inline bool gs_communicates(const gradsync_group *group) {
@@ -144,37 +144,37 @@ typedef enum gs_abort_stage {
     GS_ABORT_RECORDED
 } gs_abort_stage;
 
-typedef struct gs_job {
+typedef struct gs_elastic {
     gradsync_group *group;
     gs_agent *agent;
     gs_settings settings;
     int seats;
-    gs_place place;        /* in the present generation */
-    bool has_whole_state;  /* false for a newcomer, and while tensors are being overwritten */
-    uint64_t lost, joined; /* the place's totals when a recovery last succeeded */
+    gs_place place;            /* in the present generation */
+    bool has_consistent_state; /* false for a newcomer, and while tensors are being overwritten */
+    uint64_t lost, joined;     /* the place's totals when a recovery last succeeded */
     /* An abort that meets a generation which has failed already must end the recovery instead. */
     _Atomic gs_abort_stage abort_stage;
     char abort_reason[512];
-} gs_job;
+} gs_elastic;
 
 /* Collective. Starts the job, or, if it is running, gives a newcomer a control channel for itself
  * alone. The caller sets `group`, or leaves the job if this fails. */
-gradsync_status gs_job_join(const gs_settings *settings, const gs_rendezvous *rendezvous,
-                            double timeout_s, gs_job **joined, gs_control **control);
+gradsync_status gs_elastic_join(const gs_settings *settings, const gs_rendezvous *rendezvous,
+                                double timeout_s, gs_elastic **joined, gs_control **control);
 /* Takes NULL. */
-void gs_job_leave(gs_job *job);
+void gs_elastic_leave(gs_elastic *elastic);
 
 /* Waits until the next generation is decided. */
-gradsync_status gs_job_regroup(gradsync_group *group, gs_place *place);
+gradsync_status gs_elastic_regroup(gradsync_group *group, gs_place *place);
 /* Collective. Opens that generation, and puts it in the group. The caller closes the old one. */
-gradsync_status gs_job_enter(gradsync_group *group, const gs_place *place, gs_generation **old);
+gradsync_status gs_elastic_enter(gradsync_group *group, const gs_place *place, gs_generation **old);
 
 /* Safe in a signal handler. */
-void gs_job_record_abort(gs_job *job, const char *reason);
+void gs_elastic_record_abort(gs_elastic *elastic, const char *reason);
 /* ABORTED once that has been called. */
-gradsync_status gs_job_check_abort(const gs_job *job);
+gradsync_status gs_elastic_check_abort(const gs_elastic *elastic);
 /* Ends a recovery's waits at the program's interrupt, or at such an abort. */
-gs_interrupt gs_job_interrupt(gs_job *job);
+gs_interrupt gs_elastic_interrupt(gs_elastic *elastic);
 
 /* ---- Ranks in one process -------------------------------------------------------------------- */
 

@@ -6,25 +6,25 @@
 
 #include <stdlib.h>
 
-typedef struct wish {
+typedef struct split_request {
     int32_t color, key;
     int64_t rank;
     uint64_t machine;
-} wish;
+} split_request;
 
 typedef struct split {
     gradsync_group *parent;
-    wish own;
-    wish *wishes;     /* of all ranks, in the order of the parts and of their ranks */
-    gradsync_id *ids; /* by part; on rank 0 they are first gathered by rank */
+    split_request own;
+    split_request *requests; /* of all ranks, in the order of the parts and of their ranks */
+    gradsync_id *ids;        /* by part; on rank 0 they are first gathered by rank */
     int parts;
     /* This rank's part, unless its size is 0. */
     int index, rank, size;
-    const wish *members;
+    const split_request *members;
 } split;
 
 static int by_color_key_and_rank(const void *left, const void *right) {
-    const wish *a = left, *b = right;
+    const split_request *a = left, *b = right;
     if (a->color != b->color)
         return a->color < b->color ? -1 : 1;
     if (a->key != b->key)
@@ -33,25 +33,26 @@ static int by_color_key_and_rank(const void *left, const void *right) {
 }
 
 static bool starts_part(const split *s, int i) {
-    return s->wishes[i].color >= 0 && (i == 0 || s->wishes[i].color != s->wishes[i - 1].color);
+    return s->requests[i].color >= 0 &&
+           (i == 0 || s->requests[i].color != s->requests[i - 1].color);
 }
 
 static gradsync_status find_parts(split *s) {
     gs_control *control = gs_control_of(s->parent);
-    const gs_membership *all = gs_membership_of(s->parent);
-    s->wishes = calloc((size_t)all->size, sizeof *s->wishes);
-    if (!s->wishes)
+    const gs_rank_info *all = gs_rank_info_of(s->parent);
+    s->requests = calloc((size_t)all->size, sizeof *s->requests);
+    if (!s->requests)
         return gs_out_of_memory("splitting the group");
-    GS_TRY(gs_control_gather(control, &s->own, sizeof s->own, all->rank == 0 ? s->wishes : NULL));
-    GS_TRY(gs_control_broadcast(control, s->wishes, (size_t)all->size * sizeof *s->wishes));
-    qsort(s->wishes, (size_t)all->size, sizeof *s->wishes, by_color_key_and_rank);
+    GS_TRY(gs_control_gather(control, &s->own, sizeof s->own, all->rank == 0 ? s->requests : NULL));
+    GS_TRY(gs_control_broadcast(control, s->requests, (size_t)all->size * sizeof *s->requests));
+    qsort(s->requests, (size_t)all->size, sizeof *s->requests, by_color_key_and_rank);
     for (int i = 0; i < all->size; i++) {
         s->parts += starts_part(s, i);
-        if (s->own.color < 0 || s->wishes[i].color != s->own.color)
+        if (s->own.color < 0 || s->requests[i].color != s->own.color)
             continue;
         if (s->size == 0)
-            s->members = &s->wishes[i];
-        if (s->wishes[i].rank == all->rank)
+            s->members = &s->requests[i];
+        if (s->requests[i].rank == all->rank)
             s->rank = s->size;
         s->index = s->parts - 1;
         s->size++;
@@ -68,7 +69,7 @@ static bool is_on_one_machine(const split *s) {
 
 static gradsync_status share_ids(split *s) {
     gs_control *control = gs_control_of(s->parent);
-    const gs_membership *all = gs_membership_of(s->parent);
+    const gs_rank_info *all = gs_rank_info_of(s->parent);
     gradsync_id own = {0};
     if (s->size > 0 && s->rank == 0)
         GS_TRY(gs_control_create_id(is_on_one_machine(s), &own));
@@ -79,7 +80,7 @@ static gradsync_status share_ids(split *s) {
     GS_TRY(gs_control_gather(control, &own, sizeof own, by_rank));
     for (int i = 0, part = 0; by_rank && i < all->size; i++)
         if (starts_part(s, i))
-            s->ids[part++] = by_rank[s->wishes[i].rank];
+            s->ids[part++] = by_rank[s->requests[i].rank];
     return gs_control_broadcast(control, s->ids, (size_t)s->parts * sizeof *s->ids);
 }
 
@@ -97,7 +98,7 @@ static gradsync_status join_control(const split *s, const char *name, gs_control
     if (!job_ranks)
         return gs_out_of_memory("splitting the group");
     for (int i = 0; i < s->size; i++)
-        job_ranks[i] = gs_job_rank(gs_membership_of(s->parent), (int)s->members[i].rank);
+        job_ranks[i] = gs_job_rank(gs_rank_info_of(s->parent), (int)s->members[i].rank);
     gs_interrupt interrupt = {.interrupted = must_stop_joining, .context = s->parent};
     gs_set_joining_interrupt(&interrupt);
     gradsync_status status = gs_control_join_part(&s->ids[s->index], s->rank, s->size, job_ranks,
@@ -154,11 +155,10 @@ gradsync_status gradsync_group_split(gradsync_group *group, int color, int key, 
     GS_TRY(gs_group_check_between_steps(group, "group_split"));
     char by_color[32];
     gs_format(by_color, sizeof by_color, "color %d", color);
-    split s = {.parent = group,
-               .own = {color, key, gs_membership_of(group)->rank, gs_machine_id()}};
+    split s = {.parent = group, .own = {color, key, gs_rank_info_of(group)->rank, gs_machine_id()}};
     gradsync_status status =
         gs_group_propagate(group, run_split(&s, name && *name ? name : by_color, part));
-    free(s.wishes);
+    free(s.requests);
     free(s.ids);
     if (status == GRADSYNC_OK)
         return GRADSYNC_OK;

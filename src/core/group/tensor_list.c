@@ -43,7 +43,7 @@ static gradsync_status check_shape(const gradsync_tensor *tensor) {
 }
 
 static gradsync_status check_data(const gradsync_group *group, const gradsync_tensor *tensor) {
-    const gs_membership *place = gs_membership_of(group);
+    const gs_rank_info *place = gs_rank_info_of(group);
     gs_backend *backend = gs_backend_of(group);
     if (gs_part_of_rank(tensor, place->rank, place->size).bytes == 0)
         return GRADSYNC_OK;

@@ -26,7 +26,7 @@ static gs_siblings **find(const gradsync_id *id) {
 }
 
 gradsync_status gs_siblings_join(gradsync_group *group, const gradsync_id *id) {
-    size_t size = (size_t)gs_membership_of(group)->size;
+    size_t size = (size_t)gs_rank_info_of(group)->size;
     pthread_mutex_lock(&lock);
     gs_siblings **link = find(id);
     if (!*link)

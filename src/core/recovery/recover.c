@@ -1,4 +1,4 @@
-/* gradsync_group_recover(): it regroups and levels the ranks, again and again if more fail. */
+/* gradsync_group_recover(): it regroups and resynchronises the ranks, again if more fail. */
 #include "base/log.h"
 #include "base/sized.h"
 #include "base/text.h"
@@ -99,12 +99,12 @@ enum {
 
 typedef struct recovering {
     gradsync_group *group;
-    gs_job *job; /* NULL without min_workers */
+    gs_elastic *elastic; /* NULL without min_workers */
     gradsync_stream stream;
     gs_tensor_list tensors;
     char *description;
     gs_replicas replicas;
-    gs_standing standing;
+    gs_replica_status replica_status;
     bool is_final; /* the attempt's failure cannot be mended by another */
 } recovering;
 
@@ -143,12 +143,12 @@ static gradsync_status prepare(recovering *state, const gradsync_tensor *tensors
     gs_allocations_renumber(group);
     GS_TRY(gs_describe_training(group, &state->tensors, &state->description));
     GS_TRY(gs_replicas_list(group, &state->tensors, &state->replicas));
-    if (!state->job)
+    if (!state->elastic)
         return GRADSYNC_OK;
     char *copy = strdup(state->description);
     if (!copy)
         return gs_out_of_memory("the description of the tensors");
-    gs_agent_describe(state->job->agent, copy);
+    gs_agent_describe(state->elastic->agent, copy);
     return GRADSYNC_OK;
 }
 
@@ -159,12 +159,12 @@ static gradsync_status come_to_rest(recovering *state) {
         (void)gs_group_propagate(state->group,
                                  backend->ops->copy(backend, NULL, NULL, 0, true, state->stream));
     gradsync_status status = gs_group_check(state->group);
-    if (status != GRADSYNC_OK && (!state->job || is_programs_doing(status)))
+    if (status != GRADSYNC_OK && (!state->elastic || is_programs_doing(status)))
         return status;
     if (status != GRADSYNC_OK)
         backend->ops->drain(backend, state->stream);
     if (status != GRADSYNC_OK && backend->ops->await_idle) {
-        gs_interrupt interrupt = gs_job_interrupt(state->job);
+        gs_interrupt interrupt = gs_elastic_interrupt(state->elastic);
         GS_TRY(backend->ops->await_idle(backend, &interrupt, state->stream));
     }
     gs_reducers_rewind(state->group);
@@ -175,20 +175,20 @@ static gradsync_status change_generation(recovering *state) {
     gs_place place;
     gs_generation *old;
     state->is_final = true;
-    GS_TRY(gs_job_regroup(state->group, &place));
+    GS_TRY(gs_elastic_regroup(state->group, &place));
     state->is_final = false;
     /* What an excluded process holds is from a course of training that the job has left. */
-    if (place.incarnation != state->job->place.incarnation) {
-        state->standing.is_whole = false;
+    if (place.incarnation != state->elastic->place.incarnation) {
+        state->replica_status.is_consistent = false;
         gs_replicas_drop_backups(&state->replicas);
     }
-    GS_TRY(gs_job_enter(state->group, &place, &old));
+    GS_TRY(gs_elastic_enter(state->group, &place, &old));
     gs_reducers_move(state->group);
     gs_generation_close(old);
     return GRADSYNC_OK;
 }
 
-static gradsync_status level(recovering *state, bool has_new_members) {
+static gradsync_status resync_ranks(recovering *state, bool has_new_members) {
     gradsync_group *group = state->group;
     gs_control *control = gs_control_of(group);
     gs_backend *backend = gs_backend_of(group);
@@ -200,8 +200,8 @@ static gradsync_status level(recovering *state, bool has_new_members) {
     GS_TRY(gs_compare_descriptions(control, state->description));
     if (has_new_members)
         GS_TRY(gs_allocations_attach(group));
-    GS_TRY(
-        gs_level_ranks(group, &state->replicas, &state->standing, &state->is_final, state->stream));
+    GS_TRY(gs_resync_ranks(group, &state->replicas, &state->replica_status, &state->is_final,
+                           state->stream));
     GS_TRY(gs_group_wait(group));
     return gs_control_barrier(control);
 }
@@ -210,13 +210,13 @@ static gradsync_status attempt(recovering *state) {
     gradsync_group *group = state->group;
     state->is_final = true;
     GS_TRY(come_to_rest(state));
-    bool regroups =
-        state->job && (!state->job->place.is_member || gs_group_check(group) != GRADSYNC_OK);
+    bool regroups = state->elastic &&
+                    (!state->elastic->place.is_member || gs_group_check(group) != GRADSYNC_OK);
     if (regroups)
         GS_TRY(change_generation(state));
-    state->is_final = !state->job;
+    state->is_final = !state->elastic;
     /* A refusal here, such as of an unbound tensor, would leave the other ranks waiting. */
-    gradsync_status status = level(state, regroups);
+    gradsync_status status = resync_ranks(state, regroups);
     if (status != GRADSYNC_OK && !gs_is_failure(status))
         status = GRADSYNC_ERR_ABORTED;
     return gs_group_propagate_and_drain(group, status, state->stream);
@@ -237,37 +237,39 @@ static gradsync_status give_up(const recovering *state, gradsync_status status) 
     char message[GS_MESSAGE_SIZE];
     /* The waits know only that they were interrupted, and not the abort's reason. */
     if (status == GRADSYNC_ERR_ABORTED)
-        (void)gs_job_check_abort(state->job);
+        (void)gs_elastic_check_abort(state->elastic);
     gs_save_error(message);
     if (status != GRADSYNC_ERR_TIMEOUT)
-        gs_agent_resign(state->job->agent);
+        gs_agent_resign(state->elastic->agent);
     /* A newcomer must not go on alone in its group of one. */
     gradsync_status earlier = gs_group_check(state->group);
     if (earlier == GRADSYNC_OK)
         gs_control_fail(gs_control_of(state->group), status, "%s", message);
     else if (strcmp(message, gradsync_last_error()) != 0)
-        gs_log(GS_LOG_ERROR, gs_membership_of(state->group)->rank, "%s", message);
+        gs_log(GS_LOG_ERROR, gs_rank_info_of(state->group)->rank, "%s", message);
     return gs_error(status, "%s", message);
 }
 
 static gradsync_status recover_job(recovering *state, gradsync_recovery *report) {
-    gs_job *job = state->job;
-    state->standing = (gs_standing){job->has_whole_state, job->lost, job->joined};
-    gs_agent_take_newcomers(job->agent, false);
+    gs_elastic *elastic = state->elastic;
+    state->replica_status =
+        (gs_replica_status){elastic->has_consistent_state, elastic->lost, elastic->joined};
+    gs_agent_take_newcomers(elastic->agent, false);
     gradsync_status status = repeat_attempts(state);
-    job->has_whole_state = state->standing.is_whole;
+    elastic->has_consistent_state = state->replica_status.is_consistent;
     if (status != GRADSYNC_OK)
         return give_up(state, status);
-    *report = (gradsync_recovery){.generation = job->place.changes,
-                                  .lost = (int)(job->place.lost - state->standing.lost),
-                                  .joined = (int)(job->place.joined - state->standing.joined)};
-    job->lost = job->place.lost;
-    job->joined = job->place.joined;
-    gs_agent_take_newcomers(job->agent, true);
+    *report =
+        (gradsync_recovery){.generation = elastic->place.changes,
+                            .lost = (int)(elastic->place.lost - state->replica_status.lost),
+                            .joined = (int)(elastic->place.joined - state->replica_status.joined)};
+    elastic->lost = elastic->place.lost;
+    elastic->joined = elastic->place.joined;
+    gs_agent_take_newcomers(elastic->agent, true);
     gs_replacement_has_joined();
-    gs_log(GS_LOG_INFO, gs_membership_of(state->group)->rank,
+    gs_log(GS_LOG_INFO, gs_rank_info_of(state->group)->rank,
            "generation %" PRIu64 " has %d ranks; %d were lost, and %d joined", report->generation,
-           gs_membership_of(state->group)->size, report->lost, report->joined);
+           gs_rank_info_of(state->group)->size, report->lost, report->joined);
     return GRADSYNC_OK;
 }
 
@@ -278,12 +280,14 @@ gradsync_status gradsync_group_recover(gradsync_group *group, const gradsync_ten
         return gs_group_check(group);
     if (recovery)
         GS_TRY(gs_check_output("gradsync_recovery", recovery));
-    recovering state = {
-        .group = group, .job = group->job, .stream = stream, .standing.is_whole = true};
+    recovering state = {.group = group,
+                        .elastic = group->elastic,
+                        .stream = stream,
+                        .replica_status.is_consistent = true};
     gradsync_recovery report = {0};
     gradsync_status status = gs_group_propagate(group, prepare(&state, tensors, num_tensors));
     if (status == GRADSYNC_OK)
-        status = state.job ? recover_job(&state, &report) : attempt(&state);
+        status = state.elastic ? recover_job(&state, &report) : attempt(&state);
     if (status == GRADSYNC_OK && recovery)
         gs_write_output(recovery, &report, sizeof report);
     gs_replicas_free(&state.replicas);

@@ -30,7 +30,7 @@ typedef struct gs_replica {
 typedef struct gs_replicas {
     gs_replica *of;
     size_t count;
-    bool has_backups; /* putting them back makes this rank's state whole again */
+    bool has_backups; /* putting them back makes this rank's state consistent again */
 } gs_replicas;
 
 /* Free the list even if this fails. */
@@ -99,14 +99,15 @@ gradsync_status gs_reducers_restart(gradsync_group *group, const char *state,
 /* Bringing all ranks of a working generation to the state of the one that has got furthest. */
 
 /* What one rank brings to it. */
-typedef struct gs_standing {
-    bool is_whole;         /* its replicas and counters are those of one moment between updates */
+typedef struct gs_replica_status {
+    bool is_consistent;    /* its replicas and counters are those of one moment between updates */
     uint64_t lost, joined; /* the job's totals at that moment */
-} gs_standing;
+} gs_replica_status;
 
-/* Collective, with no work queued. Keeps `standing` true wherever it fails. Sets `is_hopeless` if
- * no rank's state is whole. */
-gradsync_status gs_level_ranks(gradsync_group *group, gs_replicas *replicas, gs_standing *standing,
-                               bool *is_hopeless, gradsync_stream stream);
+/* Collective, with no work queued. Keeps `replica_status` true wherever it fails. Sets
+ * `is_hopeless` if no rank's state is consistent. */
+gradsync_status gs_resync_ranks(gradsync_group *group, gs_replicas *replicas,
+                                gs_replica_status *replica_status, bool *is_hopeless,
+                                gradsync_stream stream);
 
 #endif

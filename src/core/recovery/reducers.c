@@ -68,8 +68,8 @@ void gs_reducers_rewind(gradsync_group *group) {
 
 void gs_reducers_move(gradsync_group *group) {
     for (gradsync_reducer *reducer = group->reducers; reducer; reducer = reducer->next) {
-        reducer->layout.rank = gs_membership_of(group)->rank;
-        reducer->layout.ranks = gs_membership_of(group)->size;
+        reducer->layout.rank = gs_rank_info_of(group)->rank;
+        reducer->layout.ranks = gs_rank_info_of(group)->size;
         reducer->layout.communicates = gs_communicates(group);
         reducer->was_moved = reducer->committed;
         if (reducer->exchanger)

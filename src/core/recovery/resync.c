@@ -146,7 +146,7 @@ static gradsync_status send_through_host(gradsync_group *group, const gs_array *
     for (size_t at = 0; status == GRADSYNC_OK && at < bytes_of(array); at += GS_SCRATCH_BYTES) {
         char *piece = (char *)array->data + at;
         size_t bytes = gs_min(GS_SCRATCH_BYTES, bytes_of(array) - at);
-        if (gs_membership_of(group)->rank == source)
+        if (gs_rank_info_of(group)->rank == source)
             status = backend->ops->copy(backend, piece, host, bytes, true, stream);
         if (status == GRADSYNC_OK)
             status = gradsync_broadcast_host(group, host, bytes, source);
@@ -164,7 +164,7 @@ gradsync_status gs_replica_send(gradsync_group *group, const gs_replica *replica
     void *spare = NULL;
     if (!replica->on_host && !all_need && gs_allocation_at(group, replica->array.data))
         return send_through_host(group, &replica->array, source, need, stream);
-    if (need || gs_membership_of(group)->rank == source)
+    if (need || gs_rank_info_of(group)->rank == source)
         return send_pieces(group, replica, source, piece_bytes, NULL, stream);
     if (!replica->on_host) {
         GS_TRY(backend->ops->scratch(backend, &spare));
@@ -186,7 +186,7 @@ enum {
 };
 
 typedef struct claim {
-    uint64_t is_whole;
+    uint64_t is_consistent;
     gs_progress progress;
 } claim;
 
@@ -196,10 +196,10 @@ typedef struct offer {
     uint64_t checksums[];
 } offer;
 
-typedef struct levelling {
+typedef struct resync {
     gradsync_group *group;
     gs_replicas *replicas;
-    gs_standing *standing;
+    gs_replica_status *replica_status;
     gradsync_stream stream;
     int rank, ranks, source;
     claim *claims;
@@ -208,12 +208,12 @@ typedef struct levelling {
     uint64_t *own;
     /* Summed over the ranks: how many need each replica, and then each rank's kind. */
     double *tally;
-} levelling;
+} resync;
 
 enum {
-    NOT_WHOLE,
-    WHOLE_AND_OTHER,
-    WHOLE_AND_SAME
+    INCONSISTENT,
+    CONSISTENT_AND_OTHER,
+    CONSISTENT_AND_SAME
 };
 
 static bool is_ahead(const claim *a, const claim *b) {
@@ -222,67 +222,67 @@ static bool is_ahead(const claim *a, const claim *b) {
     return a->progress.results_seen > b->progress.results_seen;
 }
 
-static gradsync_status choose_source(levelling *state) {
+static gradsync_status choose_source(resync *state) {
     gs_control *control = gs_control_of(state->group);
-    claim own = {state->standing->is_whole, gs_reducers_progress(state->group)};
+    claim own = {state->replica_status->is_consistent, gs_reducers_progress(state->group)};
     GS_TRY(gs_control_gather(control, &own, sizeof own, state->rank == 0 ? state->claims : NULL));
     state->source = -1;
     for (int rank = 0; state->rank == 0 && rank < state->ranks; rank++)
-        if (state->claims[rank].is_whole &&
+        if (state->claims[rank].is_consistent &&
             (state->source < 0 || is_ahead(&state->claims[rank], &state->claims[state->source])))
             state->source = rank;
     return gs_control_broadcast(control, &state->source, sizeof state->source);
 }
 
-static char *reducers_state(const levelling *state) {
+static char *reducers_state(const resync *state) {
     return (char *)(state->offer->checksums + state->replicas->count);
 }
 
-static bool needs(const levelling *state, size_t index) {
+static bool needs(const resync *state, size_t index) {
     return state->own[index] != state->offer->checksums[index];
 }
 
-static bool needs_any(const levelling *state) {
+static bool needs_any(const resync *state) {
     return memcmp(state->own, state->offer->checksums,
                   state->replicas->count * sizeof *state->own) != 0;
 }
 
-static gradsync_status compare_with_source(levelling *state) {
+static gradsync_status compare_with_source(resync *state) {
     size_t count = state->replicas->count;
     GS_TRY(gs_replicas_checksums(state->group, state->replicas, state->own));
     if (state->rank == state->source) {
-        *state->offer = (offer){state->standing->lost, state->standing->joined};
+        *state->offer = (offer){state->replica_status->lost, state->replica_status->joined};
         memcpy(state->offer->checksums, state->own, count * sizeof *state->own);
         gs_reducers_get_state(state->group, reducers_state(state));
     }
     GS_TRY(gradsync_broadcast_host(state->group, state->offer, state->offer_bytes, state->source));
     for (size_t index = 0; index < count; index++)
         state->tally[index] = needs(state, index);
-    if (state->standing->is_whole)
+    if (state->replica_status->is_consistent)
         state->tally[count + (size_t)state->rank] =
-            needs_any(state) ? WHOLE_AND_OTHER : WHOLE_AND_SAME;
+            needs_any(state) ? CONSISTENT_AND_OTHER : CONSISTENT_AND_SAME;
     return gradsync_all_reduce_scalars(state->group, state->tally, count + (size_t)state->ranks,
                                        GRADSYNC_SUM);
 }
 
 /* Without min_workers there is no second attempt, and so no use for a copy. */
-static bool keeps_a_copy(const levelling *state) {
+static bool keeps_a_copy(const resync *state) {
     const double *kinds = state->tally + state->replicas->count;
     int copies = 0;
     for (int rank = 0; rank < state->ranks; rank++)
-        copies +=
-            kinds[rank] == WHOLE_AND_SAME || (kinds[rank] == WHOLE_AND_OTHER && rank < state->rank);
-    return state->group->job && state->standing->is_whole && copies < SAFE_COPIES;
+        copies += kinds[rank] == CONSISTENT_AND_SAME ||
+                  (kinds[rank] == CONSISTENT_AND_OTHER && rank < state->rank);
+    return state->group->elastic && state->replica_status->is_consistent && copies < SAFE_COPIES;
 }
 
-static gradsync_status send_what_differs(levelling *state) {
+static gradsync_status send_what_differs(resync *state) {
     gs_replicas *replicas = state->replicas;
     bool receives = needs_any(state);
     size_t sent_bytes = 0;
     if (receives && keeps_a_copy(state))
         GS_TRY(gs_replicas_back_up(state->group, replicas, state->own, state->offer->checksums,
                                    state->stream));
-    state->standing->is_whole &= !receives;
+    state->replica_status->is_consistent &= !receives;
     for (size_t index = 0; index < replicas->count; index++) {
         const gs_replica *replica = &replicas->of[index];
         if (state->tally[index] == 0)
@@ -303,10 +303,10 @@ static gradsync_status send_what_differs(levelling *state) {
     return GRADSYNC_OK;
 }
 
-static gradsync_status level(levelling *state, bool *is_hopeless) {
+static gradsync_status resync_ranks(resync *state, bool *is_hopeless) {
     if (state->replicas->has_backups) {
         GS_TRY(gs_replicas_restore(state->group, state->replicas, state->stream));
-        state->standing->is_whole = true;
+        state->replica_status->is_consistent = true;
     }
     GS_TRY(choose_source(state));
     *is_hopeless = state->source < 0;
@@ -317,27 +317,28 @@ static gradsync_status level(levelling *state, bool *is_hopeless) {
     GS_TRY(send_what_differs(state));
     gs_replicas_drop_backups(state->replicas);
     gs_reducers_set_counters(state->group, reducers_state(state));
-    *state->standing = (gs_standing){true, state->offer->lost, state->offer->joined};
+    *state->replica_status = (gs_replica_status){true, state->offer->lost, state->offer->joined};
     return gs_reducers_restart(state->group, reducers_state(state), state->stream);
 }
 
-gradsync_status gs_level_ranks(gradsync_group *group, gs_replicas *replicas, gs_standing *standing,
-                               bool *is_hopeless, gradsync_stream stream) {
-    size_t ranks = (size_t)gs_membership_of(group)->size, count = replicas->count;
+gradsync_status gs_resync_ranks(gradsync_group *group, gs_replicas *replicas,
+                                gs_replica_status *replica_status, bool *is_hopeless,
+                                gradsync_stream stream) {
+    size_t ranks = (size_t)gs_rank_info_of(group)->size, count = replicas->count;
     size_t offer_bytes = sizeof(offer) + count * sizeof(uint64_t) + gs_reducers_state_bytes(group);
-    levelling state = {.group = group,
-                       .replicas = replicas,
-                       .standing = standing,
-                       .stream = stream,
-                       .rank = gs_membership_of(group)->rank,
-                       .ranks = (int)ranks,
-                       .claims = calloc(ranks, sizeof *state.claims),
-                       .offer = calloc(1, offer_bytes),
-                       .offer_bytes = offer_bytes,
-                       .own = calloc(count + 1, sizeof *state.own),
-                       .tally = calloc(count + ranks, sizeof *state.tally)};
+    resync state = {.group = group,
+                    .replicas = replicas,
+                    .replica_status = replica_status,
+                    .stream = stream,
+                    .rank = gs_rank_info_of(group)->rank,
+                    .ranks = (int)ranks,
+                    .claims = calloc(ranks, sizeof *state.claims),
+                    .offer = calloc(1, offer_bytes),
+                    .offer_bytes = offer_bytes,
+                    .own = calloc(count + 1, sizeof *state.own),
+                    .tally = calloc(count + ranks, sizeof *state.tally)};
     gradsync_status status = state.claims && state.offer && state.own && state.tally
-                                 ? level(&state, is_hopeless)
+                                 ? resync_ranks(&state, is_hopeless)
                                  : gs_out_of_memory("comparing the ranks");
     free(state.claims);
     free(state.offer);

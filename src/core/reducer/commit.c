@@ -2,7 +2,7 @@
 
 #include "base/log.h"
 #include "core/group/group.h"
-#include "model/layout.h"
+#include "rules/layout.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -37,7 +37,7 @@ gradsync_status gs_profile_add_exchange(gs_profile *profile, gradsync_group *gro
     GS_TRY(gs_group_wait(group));
     GS_TRY(gs_backend_of(group)->ops->timeline(exchanger, &timeline));
     memset(profile->latest_exposed, 0, ranks * sizeof(double));
-    profile->latest_exposed[gs_membership_of(group)->rank] =
+    profile->latest_exposed[gs_rank_info_of(group)->rank] =
         timeline.complete - timeline.backward_ended;
     GS_TRY(gradsync_all_reduce_scalars(group, profile->latest_exposed, ranks, GRADSYNC_SUM));
     for (size_t rank = 0; rank < ranks; rank++)
@@ -96,7 +96,7 @@ static void print_bucket(const gs_profile *profile, const gs_plan *plan, size_t 
 }
 
 void gs_profile_print(const gs_profile *profile, const gs_plan *plan, uint64_t reducer,
-                      const gs_membership *membership) {
+                      const gs_rank_info *rank_info) {
     if (profile->exchanges == 0)
         return;
     gradsync_stats stats = {0};
@@ -106,7 +106,7 @@ void gs_profile_print(const gs_profile *profile, const gs_plan *plan, uint64_t r
                   "gradsync profile: reducer %" PRIu64 " on rank %d, mean of %" PRIu64
                   " exchanges\n"
                   "  bucket      MiB  ready ms   sent ms   done ms  (. queued, # under way)\n",
-                  reducer, gs_job_rank(membership, 0), profile->exchanges);
+                  reducer, gs_job_rank(rank_info, 0), profile->exchanges);
     size_t stride = gs_divide_up(profile->num_buckets, MAX_ROWS);
     for (size_t index = 0; index < profile->num_buckets; index++)
         if (index % stride == 0 || index + 1 == profile->num_buckets)
@@ -115,6 +115,6 @@ void gs_profile_print(const gs_profile *profile, const gs_plan *plan, uint64_t r
                   "  not hidden by backward: %.3f ms of %.3f ms\n"
                   "  last to arrive: rank %d, %.3f ms after the first\n",
                   stats.exposed_s * 1e3, stats.exchange_s * 1e3,
-                  gs_job_rank(membership, stats.last_rank), stats.last_rank_s * 1e3);
+                  gs_job_rank(rank_info, stats.last_rank), stats.last_rank_s * 1e3);
     gs_write_standard_error(out.text);
 }

@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "base/trace.h"
 #include "core/group/group.h"
-#include "model/layout.h"
+#include "rules/layout.h"
 
 #include <inttypes.h>
 #include <search.h>
@@ -64,7 +64,7 @@ static gradsync_reducer **link_to(gradsync_group *group, const gradsync_reducer 
 
 /* Another rank that two parts of one job have in common, as the job numbers it; or -1. */
 static int shared_rank(const gradsync_group *group, const gradsync_group *model) {
-    const gs_membership *a = gs_membership_of(group), *b = gs_membership_of(model);
+    const gs_rank_info *a = gs_rank_info_of(group), *b = gs_rank_info_of(model);
     int own = gs_job_rank(a, a->rank);
     if (!gs_control_has_family(gs_control_of(group)) ||
         !gs_control_has_family(gs_control_of(model)) || own != gs_job_rank(b, b->rank))
@@ -82,7 +82,7 @@ static gradsync_status check_model_group(const gradsync_group *group, const grad
     if (model == group && gradsync_is_distributed(group))
         return gs_error(GRADSYNC_ERR_ARGUMENT, "model_group is the reducer's own group, whose "
                                                "ranks all hold the same part of the model");
-    if (model->job)
+    if (model->elastic)
         return gs_error(GRADSYNC_ERR_UNSUPPORTED,
                         "model_group cannot be a group with min_workers, whose ranks may change");
     int shared = shared_rank(group, model);
@@ -109,14 +109,15 @@ gradsync_status gradsync_reducer_create(gradsync_group *group,
         return gs_error(GRADSYNC_ERR_ARGUMENT, "the pointer that receives the reducer is NULL");
     *reducer = NULL;
     GS_TRY(gs_group_check(group));
-    gs_layout layout = {.rank = gs_membership_of(group)->rank,
-                        .ranks = gs_membership_of(group)->size,
+    gs_layout layout = {.rank = gs_rank_info_of(group)->rank,
+                        .ranks = gs_rank_info_of(group)->size,
                         .communicates = gs_communicates(group)};
     /* With min_workers the defaults are those of the job as it began, so that a newcomer's match.
      */
-    const gs_job *job = group->job;
-    GS_TRY(gs_options_resolve(config, job ? job->seats : layout.ranks,
-                              job ? job->place.first_machines : gs_membership_of(group)->machines,
+    const gs_elastic *elastic = group->elastic;
+    GS_TRY(gs_options_resolve(config, elastic ? elastic->seats : layout.ranks,
+                              elastic ? elastic->place.first_machines
+                                      : gs_rank_info_of(group)->machines,
                               &layout.options));
     GS_TRY(check_model_group(group, layout.options.model_group));
     *reducer = malloc(sizeof **reducer);
@@ -155,7 +156,7 @@ void gradsync_reducer_destroy(gradsync_reducer *reducer) {
         gs_ops(reducer)->release(reducer->exchanger);
     if (reducer->layout.rank == 0)
         gs_profile_print(&reducer->profile, &reducer->plan, reducer->number,
-                         gs_membership_of(reducer->group));
+                         gs_rank_info_of(reducer->group));
     gs_profile_destroy(&reducer->profile);
     tdestroy(reducer->names, keep_name);
     for (size_t id = 0; id < reducer->layout.num_tensors; id++)

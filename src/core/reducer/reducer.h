@@ -64,7 +64,7 @@ void gs_profile_fill_stats(const gs_profile *profile, gradsync_stats *stats);
 void gs_profile_fill_bucket(const gs_profile *profile, size_t index, gradsync_bucket *bucket);
 /* Draws the timeline on standard error. */
 void gs_profile_print(const gs_profile *profile, const gs_plan *plan, uint64_t reducer,
-                      const gs_membership *membership);
+                      const gs_rank_info *rank_info);
 
 /* ---- The reducer ----------------------------------------------------------------------------- */
 

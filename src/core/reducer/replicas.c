@@ -89,8 +89,8 @@ gradsync_status gradsync_reducer_compare(gradsync_reducer *reducer, bool *equal,
     if (!*equal)
         gs_set_error("tensor \"%s\" on rank %d differs from that on rank %d",
                      reducer->layout.tensors[difference.index].name,
-                     gs_job_rank(gs_membership_of(reducer->group), (int)difference.rank),
-                     gs_job_rank(gs_membership_of(reducer->group), 0));
+                     gs_job_rank(gs_rank_info_of(reducer->group), (int)difference.rank),
+                     gs_job_rank(gs_rank_info_of(reducer->group), 0));
     return GRADSYNC_OK;
 }
 

@@ -223,8 +223,8 @@ static bool is_all_zero(const unsigned char *bytes, size_t count) {
 }
 
 /* Names what ties a state to the rank that saved it, or returns NULL. */
-static const char *find_particular(const gs_layout *layout, const header *h,
-                                   const unsigned char *data) {
+static const char *find_rank_specific(const gs_layout *layout, const header *h,
+                                      const unsigned char *data) {
     if (h->current_step != h->last_sync_step)
         return "pending updates";
     if (h->flags & (SKIP | WEIGHTED | STEP_WEIGHTED))
@@ -260,8 +260,8 @@ static gradsync_status check_rank(const gradsync_reducer *reducer, const header 
     if (saved->rank == (uint32_t)layout->rank && saved->ranks == (uint32_t)layout->ranks)
         return GRADSYNC_OK;
     gs_layout as_saved = layout_as_saved(layout, saved);
-    const char *particular = find_particular(&as_saved, saved, data);
-    if (!particular)
+    const char *rank_specific = find_rank_specific(&as_saved, saved, data);
+    if (!rank_specific)
         return GRADSYNC_OK;
     /* A state records its place in the reducer's group, which need not be the whole job. */
     gs_strbuf in_job = {0};
@@ -269,7 +269,8 @@ static gradsync_status check_rank(const gradsync_reducer *reducer, const header 
         gs_strbuf_add(&in_job, " in its part (rank %d of the job)", gs_own_job_rank(control));
     return refuse("it is that of rank %" PRIu32 " of %" PRIu32
                   ", and this is rank %d of %d%s; it holds what is particular to a rank (%s)",
-                  saved->rank, saved->ranks, layout->rank, layout->ranks, in_job.text, particular);
+                  saved->rank, saved->ranks, layout->rank, layout->ranks, in_job.text,
+                  rank_specific);
 }
 
 gradsync_status gradsync_reducer_load(gradsync_reducer *reducer, const void *buffer, size_t size) {

@@ -112,7 +112,7 @@ static void open_step(gradsync_reducer *reducer, bool captured) {
     reducer->step.reduces = reducer->step.exchanges || gs_layout_holds_shards(&reducer->layout);
     reducer->step.args = step_args_for(reducer);
     reducer->step.trace =
-        gs_trace_start(GS_RANGE_STEP, reducer->state.current_step + 1, reducer->total_bytes);
+        gs_trace_start(GS_TRACE_STEP, reducer->state.current_step + 1, reducer->total_bytes);
     reducer->num_ready = 0;
     for (size_t index = 0; index < reducer->plan.num_buckets; index++)
         reducer->unreported[index] = reducer->plan.buckets[index].num_tensors;

@@ -2,7 +2,7 @@
 
 #include "base/sized.h"
 #include "core/group/group.h"
-#include "model/layout.h"
+#include "rules/layout.h"
 
 #include <inttypes.h>
 #include <search.h>

@@ -11,7 +11,7 @@
 
 static const double poll_interval_s = 0.001;
 
-typedef struct loan {
+typedef struct borrowed_call {
     gs_nccl nccl;
     ncclComm_t comm;
     int device;
@@ -22,7 +22,7 @@ typedef struct loan {
     char message[GS_MESSAGE_SIZE];
     size_t bytes;
     uint64_t words[];
-} loan;
+} borrowed_call;
 
 static gradsync_status status_of(const gs_nccl *nccl, ncclResult_t result) {
     if (result == ncclSuccess)
@@ -50,13 +50,13 @@ gradsync_status gs_borrowed_describe(struct ncclComm *comm, int *rank, int *size
 }
 
 /* Gives ncclInProgress until the collective has run. */
-static ncclResult_t poll_collective(const loan *self, cudaStream_t stream) {
+static ncclResult_t poll_collective(const borrowed_call *self, cudaStream_t stream) {
     ncclResult_t state = state_of(&self->nccl, self->comm);
     return state == ncclSuccess && cudaStreamQuery(stream) == cudaErrorNotReady ? ncclInProgress
                                                                                 : state;
 }
 
-static gradsync_status reduce(loan *self, void *buffer, cudaStream_t stream) {
+static gradsync_status reduce(borrowed_call *self, void *buffer, cudaStream_t stream) {
     ncclResult_t state = self->nccl.ncclAllReduce(buffer, buffer, self->bytes / sizeof(uint64_t),
                                                   ncclUint64, ncclMax, self->comm, stream);
     if (state == ncclSuccess)
@@ -77,7 +77,7 @@ static gradsync_status copy(void *to, const void *from, size_t bytes, cudaStream
     return GS_CUDA_STATUS(cudaStreamSynchronize(stream));
 }
 
-static gradsync_status exchange(loan *self) {
+static gradsync_status exchange(borrowed_call *self) {
     void *buffer = NULL;
     cudaStream_t stream;
     GS_CUDA(cudaSetDevice(self->device));
@@ -95,13 +95,13 @@ static gradsync_status exchange(loan *self) {
     return status;
 }
 
-static void free_loan(loan *self) {
+static void free_call(borrowed_call *self) {
     pthread_mutex_destroy(&self->lock);
     free(self);
 }
 
 static void *run(void *argument) {
-    loan *self = argument;
+    borrowed_call *self = argument;
     self->status = exchange(self);
     gs_save_error(self->message);
     pthread_mutex_lock(&self->lock);
@@ -109,11 +109,11 @@ static void *run(void *argument) {
     self->has_ended = true;
     pthread_mutex_unlock(&self->lock);
     if (is_abandoned)
-        free_loan(self);
+        free_call(self);
     return NULL;
 }
 
-static gradsync_status await_end(const loan *self, double timeout_s) {
+static gradsync_status await_end(const borrowed_call *self, double timeout_s) {
     for (double deadline = gs_running_time() + timeout_s; !self->has_ended;
          gs_sleep(poll_interval_s)) {
         if (gs_joining_is_interrupted())
@@ -129,7 +129,7 @@ static gradsync_status await_end(const loan *self, double timeout_s) {
     return self->status == GRADSYNC_OK ? GRADSYNC_OK : gs_error(self->status, "%s", self->message);
 }
 
-static gradsync_status start(loan *self) {
+static gradsync_status start(borrowed_call *self) {
     pthread_t thread;
     GS_TRY(gs_nccl_open(&self->nccl));
     GS_CUDA(cudaGetDevice(&self->device));
@@ -140,7 +140,7 @@ static gradsync_status start(loan *self) {
 
 gradsync_status gs_borrowed_max(struct ncclComm *comm, void *words, size_t bytes,
                                 double timeout_s) {
-    loan *self = calloc(1, sizeof *self + bytes);
+    borrowed_call *self = calloc(1, sizeof *self + bytes);
     if (!self)
         return gs_out_of_memory("passing an id");
     self->comm = comm;
@@ -158,6 +158,6 @@ gradsync_status gs_borrowed_max(struct ncclComm *comm, void *words, size_t bytes
     if (is_abandoned)
         return status;
     memcpy(words, self->words, bytes);
-    free_loan(self);
+    free_call(self);
     return status;
 }

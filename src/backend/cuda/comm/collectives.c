@@ -52,19 +52,19 @@ static gradsync_status swap_runs(gs_comm *comm, const gs_all_to_all *runs, size_
 gradsync_status gs_cuda_all_to_all(gs_cuda_group *group, const gs_logged_call *entry,
                                    const gs_all_to_all *runs, cudaStream_t stream) {
     gs_streams *streams = &group->streams;
-    const gs_membership *membership = gs_control_membership(streams->control);
+    const gs_rank_info *rank_info = gs_control_rank_info(streams->control);
     size_t size = gs_dtype_size(entry->call.dtype), from = 0, to = 0;
-    for (int peer = 0; peer < membership->rank; peer++) {
+    for (int peer = 0; peer < rank_info->rank; peer++) {
         from += runs->send_counts[peer] * size;
         to += runs->receive_counts[peer] * size;
     }
-    size_t own_bytes = runs->send_counts[membership->rank] * size;
+    size_t own_bytes = runs->send_counts[rank_info->rank] * size;
     gs_stream_operation operation;
     GS_TRY(gs_streams_open_behind(streams, stream, streams->nccl, true, &operation));
     if (own_bytes > 0)
         GS_CUDA(cudaMemcpyAsync(runs->receive + to, runs->send + from, own_bytes, cudaMemcpyDefault,
                                 streams->nccl));
-    if (membership->size > 1)
+    if (rank_info->size > 1)
         GS_TRY(swap_runs(&group->comm, runs, size));
     return gs_streams_mark_and_close(&operation, streams->nccl, stream);
 }

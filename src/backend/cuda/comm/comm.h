@@ -294,7 +294,7 @@ void gs_cuda_free_deferred(gs_cuda_group *group);
 /* Settings and uses of NCCL under which a job can hang, whatever the watchdog does. */
 
 /* Warns of NCCL's environment variables. */
-void gs_nccl_check_variables(const gs_membership *membership);
+void gs_nccl_check_variables(const gs_rank_info *rank_info);
 
 /* Counts a communicator on the current GPU. Unless it is a part's, warns if the process has another
  * one there. The caller decrements *counter when the communicator ends, unless it is NULL. */

@@ -125,12 +125,12 @@ static gradsync_status status_of(const gs_comm *comm, ncclResult_t result, const
 }
 
 void gs_comm_init(gs_comm *comm, gs_streams *streams, gs_launch_order *order) {
-    const gs_membership *membership = gs_control_membership(streams->control);
+    const gs_rank_info *rank_info = gs_control_rank_info(streams->control);
     *comm = (gs_comm){.streams = streams,
                       .order = order,
                       .lock = PTHREAD_MUTEX_INITIALIZER,
-                      .rank = membership->rank,
-                      .ranks = membership->size};
+                      .rank = rank_info->rank,
+                      .ranks = rank_info->size};
 }
 
 static ncclResult_t state_of(const gs_comm *comm) {
@@ -169,7 +169,7 @@ static gradsync_status share_id(gs_comm *comm, ncclUniqueId *id) {
                         "same one",
                         GS_NCCL_VERSION_PARTS(comm->nccl.version),
                         GS_NCCL_VERSION_PARTS(first.version),
-                        gs_job_rank(gs_control_membership(comm->streams->control), 0));
+                        gs_job_rank(gs_control_rank_info(comm->streams->control), 0));
     return GRADSYNC_OK;
 }
 
@@ -186,7 +186,7 @@ gradsync_status gs_comm_connect(gs_comm *comm) {
     GS_TRY(share_id(comm, &id));
     GS_TRY(gs_clique_join(&id, &comm->clique));
     /* On rank 0, making the id has loaded nccl.conf into the environment [misc/param.cc]. */
-    gs_nccl_check_variables(gs_control_membership(control));
+    gs_nccl_check_variables(gs_control_rank_info(control));
     atomic_int *device_count;
     GS_TRY(gs_nccl_count_communicator(control, &device_count));
     comm->device_count = device_count;

@@ -21,26 +21,26 @@ static long long read_parameter(const char *name, long long unset) {
     return gs_read_variable(name, value, sizeof value) ? strtoll(value, NULL, 0) : unset;
 }
 
-void gs_nccl_check_variables(const gs_membership *membership) {
+void gs_nccl_check_variables(const gs_rank_info *rank_info) {
     /* The variable overrides the config, and a thread that blocks inside NCCL cannot be aborted. */
     if (read_parameter("NCCL_COMM_BLOCKING", 0) == 1)
-        gs_log(GS_LOG_WARN, gs_job_rank(membership, membership->rank),
+        gs_log(GS_LOG_WARN, gs_job_rank(rank_info, rank_info->rank),
                "NCCL_COMM_BLOCKING is 1, so a lost rank can hang this one; unset it to be safe");
 }
 
 gradsync_status gs_nccl_count_communicator(gs_control *control, atomic_int **counter) {
-    const gs_membership *membership = gs_control_membership(control);
+    const gs_rank_info *rank_info = gs_control_rank_info(control);
     static atomic_int communicators[MAX_DEVICES];
     int device = 0;
     *counter = NULL;
     GS_CUDA(cudaGetDevice(&device));
     /* A single rank's collectives wait for nobody. */
-    if (membership->size == 1 || device >= MAX_DEVICES)
+    if (rank_info->size == 1 || device >= MAX_DEVICES)
         return GRADSYNC_OK;
     *counter = &communicators[device];
     if (atomic_fetch_add(*counter, 1) > 0 && !gs_control_is_part(control) &&
         !read_parameter("NCCL_LAUNCH_ORDER_IMPLICIT", 0))
-        gs_log(GS_LOG_WARN, membership->rank,
+        gs_log(GS_LOG_WARN, rank_info->rank,
                "a second group communicates on GPU %d, and collectives of two groups that overlap "
                "can deadlock; make it with gradsync_group_split, let one group's work end before "
                "the other's begins, or set NCCL_LAUNCH_ORDER_IMPLICIT=1",
@@ -65,7 +65,7 @@ gradsync_status gs_cuda_load_kernels(gs_cuda_group *group) {
 static void publish_failure(void *argument) {
     gs_cuda_group *group = argument;
     group->streams.signals->failed = true;
-    if (gs_control_membership(group->base.control)->size > 1)
+    if (gs_control_rank_info(group->base.control)->size > 1)
         gs_cuda_family_publish_failure(group->relative.family);
 }
 
@@ -269,7 +269,7 @@ typedef struct idle_wait {
 } idle_wait;
 
 static gradsync_status pause_for(const idle_wait *wait, const char *awaited) {
-    int rank = gs_control_membership(wait->control)->rank;
+    int rank = gs_control_rank_info(wait->control)->rank;
     double timeout_s = gs_control_timeout(wait->control);
     if (gs_interrupt_is_requested(wait->interrupt))
         return gs_error(GRADSYNC_ERR_ABORTED, GS_INTERRUPTED_TEXT, rank);

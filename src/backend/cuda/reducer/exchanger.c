@@ -151,7 +151,8 @@ static gradsync_status create_lasting_buffers(gs_cuda_exchanger *self) {
     GS_TRY(gs_tickets_create(&self->tickets, layout->num_tensors,
                              gs_max((size_t)(gathers.end - gathers.begin), prefetches)));
     size_t unused_counts = gs_unused_words(layout->num_tensors) * sizeof(uint64_t);
-    return gs_device_allocate_mapped((void **)&self->report, sizeof(gs_report) + unused_counts);
+    return gs_device_allocate_mapped((void **)&self->report,
+                                     sizeof(gs_step_report) + unused_counts);
 }
 
 static gradsync_status prepare_for_steps(gs_cuda_exchanger *self) {
@@ -206,7 +207,7 @@ gradsync_status gs_cuda_replan(gs_cuda_exchanger *self) {
 }
 
 void gs_cuda_take_failed_steps(gs_exchanger *exchanger, gs_failed_steps *failed) {
-    gs_report *report = ((gs_cuda_exchanger *)exchanger)->report;
+    gs_step_report *report = ((gs_cuda_exchanger *)exchanger)->report;
     *failed = report->failed;
     report->failed = (gs_failed_steps){0};
 }
@@ -230,7 +231,7 @@ gradsync_status gs_cuda_restart(gs_cuda_exchanger *self, bool after_failure) {
         if (gs_buffer_is_reset(&self->base.buffers.of[id], after_failure))
             GS_CUDA(cudaMemsetAsync(gs_device_buffer(self, id), 0, self->base.buffers.of[id].bytes,
                                     self->group->streams.setup));
-    *self->report = (gs_report){0};
+    *self->report = (gs_step_report){0};
     self->pipeline = (gs_pipeline){0};
     self->in_graph = false;
     GS_TRY(upload(self, GS_BUFFER_TENSORS, self->work.layout->tensors));

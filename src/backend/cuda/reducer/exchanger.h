@@ -96,7 +96,7 @@ typedef struct gs_cuda_exchanger {
     gs_staging_plan staging;
     gs_registered registered_staging; /* GS_BLOCK_UNTIL_REPLAN, if it is registered */
     cudaEvent_t slot_is_free[GS_MAX_SLOTS];
-    gs_report *report;      /* in mapped memory */
+    gs_step_report *report; /* in mapped memory */
     uint64_t *sent_sources; /* what GS_BUFFER_SOURCES will hold once the queued work has run */
     bool in_graph;          /* a replay may change GS_BUFFER_SOURCES at any time */
     void *dummy_buffer;     /* used by the warm-up, and kept only if that fails */

@@ -200,7 +200,7 @@ gradsync_status gs_cuda_low_rank_reduce(gs_cuda_exchanger *self, size_t bucket, 
     gs_transfers transfers = gs_transfers_of_bucket(&self->staging, GS_TRANSFER_MATRICES, bucket);
     if (transfers.begin == transfers.end)
         return GRADSYNC_OK;
-    gs_trace_push(GS_RANGE_REDUCE, bucket, self->work.plan->buckets[bucket].bytes);
+    gs_trace_push(GS_TRACE_REDUCE, bucket, self->work.plan->buckets[bucket].bytes);
     gradsync_status status =
         reduce_matrices(self, bucket, factoring_of(self, transfers.begin), is_followed);
     gs_trace_pop();

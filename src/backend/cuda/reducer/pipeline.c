@@ -204,11 +204,11 @@ static gradsync_status unflatten(gs_cuda_exchanger *self, const gs_transfer_op *
 }
 
 static gradsync_status run_in_range(gs_cuda_exchanger *self, const gs_transfer_op *op,
-                                    gs_range range) {
-    static gradsync_status (*const stages[GS_RANGES])(
-        gs_cuda_exchanger *, const gs_transfer_op *) = {[GS_RANGE_FLATTEN] = flatten,
-                                                        [GS_RANGE_REDUCE] = communicate,
-                                                        [GS_RANGE_UNFLATTEN] = unflatten};
+                                    gs_trace_label range) {
+    static gradsync_status (*const stages[GS_TRACE_LABELS])(
+        gs_cuda_exchanger *, const gs_transfer_op *) = {[GS_TRACE_FLATTEN] = flatten,
+                                                        [GS_TRACE_REDUCE] = communicate,
+                                                        [GS_TRACE_UNFLATTEN] = unflatten};
     size_t bytes = 0;
     for (size_t bucket = op->transfer->first_bucket; bucket <= op->transfer->last_bucket; bucket++)
         bytes += self->work.plan->buckets[bucket].bytes;
@@ -229,7 +229,7 @@ gradsync_status gs_pipeline_open(gs_cuda_exchanger *self, bool captured) {
 gradsync_status gs_pipeline_flush(gs_cuda_exchanger *self) {
     gs_transfer_op *op = &self->pipeline.in_flight;
     if (op->transfer)
-        GS_TRY(run_in_range(self, op, GS_RANGE_UNFLATTEN));
+        GS_TRY(run_in_range(self, op, GS_TRACE_UNFLATTEN));
     op->transfer = NULL;
     return GRADSYNC_OK;
 }
@@ -241,9 +241,9 @@ gradsync_status gs_pipeline_run(gs_cuda_exchanger *self, const gs_transfer_op *o
     if (pipeline->in_flight.transfer && op->flatten.staging &&
         op->flatten.staging == pipeline->in_flight.unflatten.staging)
         GS_TRY(gs_pipeline_flush(self));
-    GS_TRY(run_in_range(self, op, GS_RANGE_FLATTEN));
+    GS_TRY(run_in_range(self, op, GS_TRACE_FLATTEN));
     GS_TRY(gs_pipeline_flush(self));
-    GS_TRY(run_in_range(self, op, GS_RANGE_REDUCE));
+    GS_TRY(run_in_range(self, op, GS_TRACE_REDUCE));
     pipeline->in_flight = *op;
     if (op->unflatten.tiles.count > 0 || !op->is_followed)
         pipeline->in_flight.unflatten.mark =

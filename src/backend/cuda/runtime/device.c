@@ -104,17 +104,17 @@ static gradsync_status refuse_shared_gpu(gs_control *control, gpu_identity *iden
 }
 
 gradsync_status gs_device_require_distinct(gs_control *control, int device) {
-    const gs_membership *membership = gs_control_membership(control);
+    const gs_rank_info *rank_info = gs_control_rank_info(control);
     gpu_identity mine = {.rank = gs_own_job_rank(control)};
     GS_TRY(identify_gpu(device, &mine));
-    if (membership->rank != 0)
+    if (rank_info->rank != 0)
         return gs_control_gather(control, &mine, sizeof mine, NULL);
-    gpu_identity *identities = malloc((size_t)membership->size * sizeof *identities);
+    gpu_identity *identities = malloc((size_t)rank_info->size * sizeof *identities);
     if (!identities)
         return gs_out_of_memory("the list of GPUs");
     gradsync_status status = gs_control_gather(control, &mine, sizeof mine, identities);
     if (status == GRADSYNC_OK)
-        status = refuse_shared_gpu(control, identities, (size_t)membership->size);
+        status = refuse_shared_gpu(control, identities, (size_t)rank_info->size);
     free(identities);
     return status;
 }

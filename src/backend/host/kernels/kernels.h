@@ -2,7 +2,7 @@
 #ifndef GRADSYNC_BACKEND_HOST_KERNELS_KERNELS_H
 #define GRADSYNC_BACKEND_HOST_KERNELS_KERNELS_H
 
-#include "model/arithmetic.h"
+#include "rules/arithmetic.h"
 
 /* ---- Elements -------------------------------------------------------------------------------- */
 
@@ -40,7 +40,7 @@ typedef struct gs_kernels {
      * NULL. */
     void (*sum)(const gs_terms *terms, const gs_scale *scale, const gs_scale *clip,
                 const gs_results *results, size_t count);
-    /* The sum of squares of one tile, of 1 to GS_TILE elements, as model/norm.h defines it. */
+    /* The sum of squares of one tile, of 1 to GS_TILE elements, as rules/norm.h defines it. */
     double (*tile_squares)(gradsync_dtype dtype, const void *tile, size_t count);
 } gs_kernels;
 

@@ -1,5 +1,5 @@
 /* A reducer's tensors, and the buckets that they are planned into. */
-#include "model/layout.h"
+#include "rules/layout.h"
 #include "base/error.h"
 #include "base/portable.h"
 

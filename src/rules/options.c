@@ -1,4 +1,4 @@
-#include "model/layout.h"
+#include "rules/layout.h"
 
 #include "base/dtype.h"
 #include "base/error.h"

@@ -1,9 +1,9 @@
 /* How an exchange ends: the stages of finish, the summary that the ranks add up, and the decision
  * that follows from it. */
-#ifndef GRADSYNC_MODEL_STAGES_H
-#define GRADSYNC_MODEL_STAGES_H
+#ifndef GRADSYNC_RULES_STAGES_H
+#define GRADSYNC_RULES_STAGES_H
 
-#include "model/arithmetic.h"
+#include "rules/arithmetic.h"
 
 /* Core runs the stages in this order, and each backend implements every one. */
 typedef enum gs_stage {

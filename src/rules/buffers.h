@@ -1,9 +1,9 @@
 /* The table of a reducer's buffers. Both backends allocate from it, `gradsync plan` adds it up, and
  * the saved state is the parts of it that say so. */
-#ifndef GRADSYNC_MODEL_BUFFERS_H
-#define GRADSYNC_MODEL_BUFFERS_H
+#ifndef GRADSYNC_RULES_BUFFERS_H
+#define GRADSYNC_RULES_BUFFERS_H
 
-#include "model/staging.h"
+#include "rules/staging.h"
 
 /* Saved buffers are written in this order, so a new one goes after the others that are saved. */
 typedef enum gs_buffer_id {

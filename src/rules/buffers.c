@@ -1,6 +1,6 @@
-#include "model/buffers.h"
+#include "rules/buffers.h"
 
-#include "model/stages.h"
+#include "rules/stages.h"
 
 enum {
     HOST_ALIGNMENT = 16,

@@ -5,8 +5,8 @@
  * with zeros. In F64, element i of a tile adds its square to column i % GS_COLUMNS, in order of i;
  * then neighbouring columns are added in pairs, and those sums in pairs, until one is left. The
  * tiles' sums are added exactly, in fixed point, so that their order does not matter. */
-#ifndef GRADSYNC_MODEL_NORM_H
-#define GRADSYNC_MODEL_NORM_H
+#ifndef GRADSYNC_RULES_NORM_H
+#define GRADSYNC_RULES_NORM_H
 
 #include "base/portable.h"
 

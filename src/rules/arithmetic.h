@@ -3,10 +3,10 @@
  * In the type gs_dtype_for_sums(), each rank sends round(before(value + held)) in the wire type.
  * Where the order is fixed, the copies are added in rank order. If the wire type is the tensor's,
  * the result is round(after(sum)); otherwise the sum is rounded to the wire type first. */
-#ifndef GRADSYNC_MODEL_ARITHMETIC_H
-#define GRADSYNC_MODEL_ARITHMETIC_H
+#ifndef GRADSYNC_RULES_ARITHMETIC_H
+#define GRADSYNC_RULES_ARITHMETIC_H
 
-#include "model/norm.h"
+#include "rules/norm.h"
 
 #include <gradsync/gradsync.h>
 #include <math.h>

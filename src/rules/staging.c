@@ -1,8 +1,8 @@
-#include "model/staging.h"
+#include "rules/staging.h"
 
 #include "base/dtype.h"
 #include "base/error.h"
-#include "model/norm.h"
+#include "rules/norm.h"
 
 #include <stdlib.h>
 

@@ -1,10 +1,10 @@
 /* How buckets pass through a GPU: how they are grouped into transfers, which tensors are staged,
  * and where. This depends only on the layout and the bucket plan, so every rank makes the same NCCL
  * groups, in whatever order it reports its tensors. */
-#ifndef GRADSYNC_MODEL_STAGING_H
-#define GRADSYNC_MODEL_STAGING_H
+#ifndef GRADSYNC_RULES_STAGING_H
+#define GRADSYNC_RULES_STAGING_H
 
-#include "model/layout.h"
+#include "rules/layout.h"
 
 #define GS_IN_PLACE UINT64_MAX
 

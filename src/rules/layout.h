@@ -1,6 +1,6 @@
 /* A reducer's options, tensors and buckets. */
-#ifndef GRADSYNC_MODEL_LAYOUT_H
-#define GRADSYNC_MODEL_LAYOUT_H
+#ifndef GRADSYNC_RULES_LAYOUT_H
+#define GRADSYNC_RULES_LAYOUT_H
 
 #include "base/dtype.h"
 
