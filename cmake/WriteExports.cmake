@@ -1,6 +1,6 @@
 # A script that writes the three linker inputs of the private interface into DIRECTORY:
 #   exports.map   TEMPLATE, with a hash of VERSION and HEADERS
-#   aliases.ld    gives each gs_ function of ARCHIVE a second name, which the library exports
+#   aliases.ld    gives each function in SYMBOLS a second name, which the library exports
 #   imports.rsp   makes the CUDA module and the command call those names
 # If the library exported the plain names, a program's own gs_log() would replace the library's.
 set(hashes ${VERSION})
@@ -14,10 +14,15 @@ file(READ ${TEMPLATE} exports)
 string(CONFIGURE "${exports}" exports @ONLY)
 file(WRITE ${DIRECTORY}/exports.map "${exports}")
 
-execute_process(COMMAND ${NM} --defined-only --extern-only ${ARCHIVE} OUTPUT_VARIABLE symbols
-                COMMAND_ERROR_IS_FATAL ANY)
-string(REGEX MATCHALL " T gs_[a-z0-9_]+" functions "${symbols}")
-string(REGEX REPLACE " T ([a-z0-9_]+);?" "__wrap_\\1 = \\1;\n" aliases "${functions}")
-string(REGEX REPLACE " T ([a-z0-9_]+);?" "-Wl,--wrap=\\1\n" imports "${functions}")
+file(STRINGS ${SYMBOLS} functions REGEX "^gs_")
+if(NOT HAS_CUDA)
+  list(REMOVE_ITEM functions gs_captures_may_register)
+endif()
+set(aliases "")
+set(imports "")
+foreach(function IN LISTS functions)
+  string(APPEND aliases "__wrap_${function} = ${function};\n")
+  string(APPEND imports "-Wl,--wrap=${function}\n")
+endforeach()
 file(WRITE ${DIRECTORY}/aliases.ld "${aliases}")
 file(WRITE ${DIRECTORY}/imports.rsp "${imports}")

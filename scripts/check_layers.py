@@ -28,7 +28,6 @@ BELOW = {
     "src/backend/cuda": ["src/backend/cuda/reducer"],
     "src/backend/host/kernels": ["src/rules"],
     "src/backend/host": ["src/backend", "src/backend/host/kernels"],
-    "the list of backends": ["src/backend/cuda", "src/backend/host"],
     "src/core/group": ["src/backend", "src/membership"],
     "src/core/reducer": ["src/core/group"],
     "src/core/recovery": ["src/core/reducer"],
@@ -42,19 +41,14 @@ BELOW = {
     "src/cli/run": ["src/cli/measure"],
     "src/cli": ["src/cli/bench", "src/cli/check", "src/cli/plan", "src/cli/run"],
 }
-# The files and directories whose layer has another name.
-BELONGS_TO = {
-    "src/control/hub": "src/control",
-    "src/backend/host_only.c": "the list of backends",
-    "src/backend/with_cuda.c": "the list of backends",
-    "src/backend/with_linked_cuda.c": "the list of backends",
-}
+# The directories whose layer has another name.
+BELONGS_TO = {"src/control/hub": "src/control"}
 SEARCH_PATH = ["src", "include", ".", "cuda", "tests"]
 INCLUDE = re.compile(r'^\s*#\s*include\s*([<"])([^>"]+)', re.MULTILINE)
 
 
 def layer_of(file: Path) -> str:
-    return BELONGS_TO.get(str(file)) or BELONGS_TO.get(str(file.parent), str(file.parent))
+    return BELONGS_TO.get(str(file.parent), str(file.parent))
 
 
 def may_include(layer: str, other: str) -> bool:

@@ -18,10 +18,10 @@ set(exports ${CMAKE_CURRENT_BINARY_DIR}/exports.map)
 set(aliases ${CMAKE_CURRENT_BINARY_DIR}/aliases.ld)
 set(imports ${CMAKE_CURRENT_BINARY_DIR}/imports.rsp)
 add_custom_command(OUTPUT ${exports} ${aliases} ${imports} VERBATIM
-  DEPENDS exports.map ${headers} gradsync_internal ${PROJECT_SOURCE_DIR}/cmake/WriteExports.cmake
+  DEPENDS exports.map private_symbols.txt ${headers} ${PROJECT_SOURCE_DIR}/cmake/WriteExports.cmake
   COMMAND ${CMAKE_COMMAND} -DDIRECTORY=${CMAKE_CURRENT_BINARY_DIR} -DTEMPLATE=exports.map
-          -DVERSION=${PROJECT_VERSION} "-DHEADERS=${headers}" -DNM=${CMAKE_NM}
-          -DARCHIVE=$<TARGET_FILE:gradsync_internal>
+          -DVERSION=${PROJECT_VERSION} "-DHEADERS=${headers}"
+          -DSYMBOLS=private_symbols.txt -DHAS_CUDA=${GRADSYNC_HAS_CUDA}
           -P ${PROJECT_SOURCE_DIR}/cmake/WriteExports.cmake
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 
@@ -51,3 +51,17 @@ add_source_directories(gradsync_internal net rules safetensors bootstrap control
 add_subdirectory(base)
 add_subdirectory(backend)
 add_subdirectory(cli)
+
+# `make lint` builds this, to find a name that two private headers both define.
+file(GLOB_RECURSE all_headers RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.h)
+if(NOT GRADSYNC_HAS_CUDA)
+  list(FILTER all_headers EXCLUDE REGEX "^backend/cuda")
+endif()
+list(FILTER all_headers EXCLUDE REGEX "_avx2\\.h$") # it needs its own compiler options
+list(TRANSFORM all_headers REPLACE "(.+)" "#include \"\\1\"\n")
+string(JOIN "" includes ${all_headers})
+file(CONFIGURE OUTPUT all_headers.c CONTENT "${includes}")
+add_library(gradsync_all_headers OBJECT EXCLUDE_FROM_ALL ${CMAKE_CURRENT_BINARY_DIR}/all_headers.c)
+target_include_directories(gradsync_all_headers PRIVATE ${PROJECT_SOURCE_DIR}/cuda)
+target_link_libraries(gradsync_all_headers PRIVATE gradsync_private_headers
+                      $<TARGET_NAME_IF_EXISTS:gradsync_nvidia_headers>)

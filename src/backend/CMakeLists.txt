@@ -12,8 +12,3 @@ target_sources(gradsync PRIVATE with_cuda.c)
 target_link_libraries(gradsync PRIVATE gradsync_nvidia_headers)
 target_compile_definitions(gradsync PRIVATE
                            GRADSYNC_CUDA_MODULE="$<TARGET_FILE_NAME:gradsync_cuda>")
-
-# Tests that link gradsync_internal get the CUDA backend linked in.
-add_library(gradsync_linked_cuda STATIC EXCLUDE_FROM_ALL with_linked_cuda.c)
-target_link_libraries(gradsync_linked_cuda PRIVATE gradsync_cuda_objects gradsync_internal)
-target_link_libraries(gradsync_internal INTERFACE gradsync_linked_cuda)

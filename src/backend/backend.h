@@ -17,9 +17,8 @@
 
 /* ---- Allocated memory ------------------------------------------------------------------------ */
 
-/* Memory from gradsync_allocate(). It belongs to the group's handle, and so outlives a backend. */
-
-/* Each backend embeds this first in a struct of its own. */
+/* Memory from gradsync_allocate(). It belongs to the group's handle, and so outlives a backend.
+ * Each backend embeds this first in a struct of its own. */
 typedef struct gs_allocation {
     char *data;
     size_t bytes;
@@ -85,7 +84,8 @@ typedef struct gs_source {
 } gs_source;
 
 /* What a reducer hands to its backend. All of it outlives the exchanger, at these addresses. A
- * source is final from its bucket's `send` until the step ends; others may change meanwhile. */
+ * source is final from its bucket's `submit_bucket` until the step ends; others may change
+ * meanwhile. */
 typedef struct gs_workload {
     const gs_layout *layout;
     const gs_plan *plan;
@@ -103,7 +103,7 @@ static inline gs_index_range gs_tensors_of_call(const gs_layout *layout, const g
 
 /* Core keeps these at one address from `begin` until the step ends. */
 typedef struct gs_step_args {
-    gs_logged_call entry;       /* set before the first `send` */
+    gs_logged_call entry;       /* set before the first `submit_bucket` */
     bool skip;                  /* set before the first stage of finish */
     gs_logged_call model_entry; /* on the model_group; set before GS_STAGE_SUM_MODEL */
     gs_scale_params params;
@@ -135,39 +135,44 @@ enum {
     GS_SCRATCH_BYTES = 4 << 20
 };
 
-/* Operations marked optional may be NULL; they serve backends with streams. */
+/* In place of a stream, for a call that has none. NULL is CUDA's default stream. */
+#define GS_NO_STREAM ((gradsync_stream)UINTPTR_MAX) // NOLINT(performance-no-int-to-ptr)
+
+/* Every entry is set. A backend without streams works in host memory, and what concerns streams or
+ * graphs does nothing there. */
 typedef struct gs_backend_ops {
+    bool has_streams;
+
     /* ---- The group ---- */
-    /* Optional. Checks that there are enough devices, before the rank joins its group. */
-    gradsync_status (*probe)(int needed_devices);
-    /* Optional. Makes the device for `local_rank` current, or with -1 keeps the current one. */
+    /* Makes the device for `local_rank` current, or with -1 keeps the current one. */
     gradsync_status (*choose_device)(int local_rank, int *device);
     /* Collective. On failure too, a backend left in *backend is closed by core. */
     gradsync_status (*open)(const gs_backend_request *request, gs_backend **backend);
-    /* Optional. Starts the teardown without blocking, for ranks that share a thread. */
+    /* Starts the teardown without blocking, for ranks that share a thread. */
     void (*start_closing)(gs_backend *backend);
-    /* Returns within the timeout, and does not use the control channel afterwards. */
+    /* Does not use the control channel afterwards. */
     void (*close)(gs_backend *backend);
-    /* Optional. ARGUMENT, with a message that continues "... is ", if it is the wrong memory. */
+    /* ARGUMENT, with a message that continues "... is ", if it is the wrong memory. */
     gradsync_status (*check_memory)(gs_backend *backend, const void *data);
-    /* Optional. Whether `stream` is being captured into a graph. */
+    /* Whether `stream` is being captured into a graph. */
     gradsync_status (*is_capturing)(gs_backend *backend, gradsync_stream stream, bool *capturing);
-    /* Optional. ORDER while a capture holds the group's work. */
+    /* ORDER while a capture holds the group's work. */
     gradsync_status (*check_not_captured)(gs_backend *backend);
-    /* Optional. Blocks until all queued work is done and the calls so far are known to match. */
-    gradsync_status (*wait)(gs_backend *backend);
-    /* Optional, for a backend whose `send` and prefetch queue their transfers for a thread. Blocks
-     * until those are done. Core calls it before any other transfer, in place of GS_STAGE_FLUSH. */
-    gradsync_status (*complete_queued)(gs_backend *backend);
+    /* Blocks until all queued work and that on `stream`, if there is one, are done, and the calls
+     * so far are known to match. */
+    gradsync_status (*wait)(gs_backend *backend, gradsync_stream stream);
+    /* Makes the transfers of `next` follow all earlier ones. `open` is the exchanger of a step that
+     * has submitted buckets and is not finished, or NULL. */
+    gradsync_status (*order_call)(gs_backend *backend, const gs_call *next, gs_exchanger *open);
     /* After a failure: what was under way no longer touches the caller's memory, at the latest by
      * the time that `stream` goes on. */
     void (*drain)(gs_backend *backend, gradsync_stream stream);
-    /* Optional. Blocks until the queued work and that on `stream` are done, or the group fails, and
-     * then copies between the group's memory and the host. With 0 bytes it only waits. */
+    /* Copies between the group's memory and the host, which need not be aligned. It first blocks
+     * for the queued work and that on `stream`. With GS_NO_STREAM, no work may be queued. */
     gradsync_status (*copy)(gs_backend *backend, void *data, void *host, size_t bytes, bool to_host,
                             gradsync_stream stream);
-    /* Optional. GS_SCRATCH_BYTES of the group's memory for a call that blocks, kept until `close`.
-     * The first use allocates, so no rank of this process may have a transfer queued. */
+    /* GS_SCRATCH_BYTES of the group's memory for a call that blocks, kept until `close`. The first
+     * use allocates, so no rank of this process may have a transfer queued. */
     gradsync_status (*scratch)(gs_backend *backend, void **scratch);
 
     /* ---- Allocated memory. An allocation may come from an earlier backend of the group. ---- */
@@ -176,13 +181,6 @@ typedef struct gs_backend_ops {
     /* Collective. Shares or registers the memory, and keeps its address and contents. */
     gradsync_status (*attach)(gs_backend *backend, gs_allocation *allocation, bool is_new);
     void (*deallocate)(gs_backend *backend, gs_allocation *allocation);
-
-    /* ---- A communicator of the program's own: only the CUDA backend has these ---- */
-    gradsync_status (*describe_nccl)(struct ncclComm *comm, int *rank, int *size, int *device);
-    /* Collective; blocks. Replaces each word by the largest of the ranks', on the current device.
-     */
-    gradsync_status (*max_over_nccl)(struct ncclComm *comm, void *words, size_t bytes,
-                                     double timeout_s);
 
     /* ---- Plain collectives: only if the group communicates. The count may be 0. ---- */
     /* ALL_REDUCE, BROADCAST, REDUCE_SCATTER or ALL_GATHER. */
@@ -204,22 +202,22 @@ typedef struct gs_backend_ops {
     gradsync_status (*replan)(gs_exchanger *exchanger);
     /* May come in the middle of a step, but then the group has failed or has one rank. */
     void (*release)(gs_exchanger *exchanger);
-    /* Optional. The staging that the bucket passes through, or NULL. */
+    /* The staging that the bucket passes through, or NULL. */
     const void *(*staging_of)(const gs_exchanger *exchanger, size_t bucket);
 
     /* ---- A step ---- */
-    /* Optional. The library's next work waits for what is on `stream` now. Core calls it for every
+    /* The library's next work waits for what is on `stream` now. Core calls it for every
      * ready, absent and finish of a step that exchanges or holds. */
     gradsync_status (*follow)(gs_backend *backend, gradsync_stream stream);
-    /* Optional. Ends a step that had no work: `stream` waits for the streams that were followed. */
+    /* Ends a step that had no work: `stream` waits for the streams that were followed. */
     gradsync_status (*rejoin)(gs_backend *backend, gradsync_stream stream);
-    /* An exchange is `begin`, `send` for every bucket in order, and the stages of finish. `begin`
-     * sends nothing, and `send` waits for no transfer. Between two sends, core may run
-     * GS_STAGE_FLUSH and then another operation of the group, whose transfers must follow those of
-     * the buckets sent so far. */
+    /* An exchange is `begin`, `submit_bucket` for every bucket in order, and the stages of finish.
+     * `begin` sends nothing, and `submit_bucket` waits for no transfer. Between two buckets, core
+     * may run GS_STAGE_FLUSH and then another operation of the group, whose transfers must follow
+     * those of the buckets sent so far. */
     gradsync_status (*begin)(gs_exchanger *exchanger, const gs_step_args *step);
     /* `finishing` says that finish follows at once, so that there is nothing left to overlap. */
-    gradsync_status (*send)(gs_exchanger *exchanger, size_t bucket, bool finishing);
+    gradsync_status (*submit_bucket)(gs_exchanger *exchanger, size_t bucket, bool finishing);
     gradsync_status (*run_stage)(gs_exchanger *exchanger, gs_stage stage, gradsync_stream stream);
     /* A step without an exchange: stores the values in the accumulator, or adds them to it.  */
     gradsync_status (*hold)(gs_exchanger *exchanger, const gs_step_args *step,
@@ -231,7 +229,7 @@ typedef struct gs_backend_ops {
     gradsync_status (*clear_verdict)(gs_exchanger *exchanger, gradsync_stream stream);
     /* Of the last exchange, after `wait`. `used` has an element per tensor. */
     void (*outcome)(const gs_exchanger *exchanger, gs_outcome *outcome, bool *used);
-    /* Optional. Captured steps that have been replayed to their end. */
+    /* Captured steps that have been replayed to their end. */
     uint64_t (*replays)(const gs_exchanger *exchanger);
     /* Of the last exchange, after `wait`, if the workload is profiled. */
     gradsync_status (*timeline)(gs_exchanger *exchanger, gs_timeline *timeline);
@@ -247,19 +245,14 @@ typedef struct gs_backend_ops {
     /* Blocks. Gives a checksum for each tensor; see gs_element_checksum(). */
     gradsync_status (*checksums)(gs_exchanger *exchanger, uint64_t *checksums,
                                  gradsync_stream stream);
-    /* Blocks, with no work queued. `buffer` lies in one of the reducer's buffers. `host` need not
-     * be aligned. */
-    gradsync_status (*copy_buffer)(gs_exchanger *exchanger, void *buffer, void *host, size_t bytes,
-                                   bool to_host);
 
     /* ---- Recovery ---- */
-    /* Optional. After a failure, blocks until this rank's work and that on `stream` have ended. */
-    gradsync_status (*await_idle)(gs_backend *backend, gs_interrupt *interrupt,
-                                  gradsync_stream stream);
-    /* Optional; with no work queued. Blocks. An empty array's checksum is 0. */
+    /* After a failure, blocks until this rank's work and that on `stream` have ended. */
+    gradsync_status (*await_idle)(gs_backend *backend, gs_wait wait, gradsync_stream stream);
+    /* With no work queued. Blocks. An empty array's checksum is 0. */
     gradsync_status (*array_checksums)(gs_backend *backend, const gs_array *arrays, size_t count,
                                        uint64_t *checksums);
-    /* Optional; with no work queued. Gives the record, and clears it. */
+    /* With no work queued. Gives the record, and clears it. */
     void (*take_failed_steps)(gs_exchanger *exchanger, gs_failed_steps *failed);
     /* Hands an idle exchanger, with its memory, to another generation's backend on its device. */
     void (*move)(gs_exchanger *exchanger, gs_backend *backend);
@@ -268,18 +261,27 @@ typedef struct gs_backend_ops {
     gradsync_status (*restart)(gs_exchanger *exchanger, bool after_failure);
 } gs_backend_ops;
 
-/* Tells all ranks of a failure that this one has met, and returns the group's first. Other
- * statuses pass through. */
-static inline gradsync_status gs_propagate_failure(gs_control *control, gradsync_status status) {
-    if (!gs_is_failure(status))
-        return status;
-    GS_TRY(gs_control_status(control));
-    return gs_control_fail(control, status, "rank %d: %s", gs_own_job_rank(control),
-                           gradsync_last_error());
-}
+extern const gs_backend_ops gs_host_backend;
 
-/* NULL if this build has no backend for that memory. */
-const gs_backend_ops *gs_backend_for(gradsync_memory memory);
+/* ---- The CUDA module ------------------------------------------------------------------------- */
+
+/* The CUDA backend is a module beside the library, because its kernels register with the CUDA
+ * runtime as soon as they are loaded. */
+typedef struct gs_cuda_module {
+    const gs_backend_ops *ops;
+    int (*device_count)(void);
+    /* Checks that there are enough devices, before the rank joins its group. */
+    gradsync_status (*probe)(int needed_devices);
+    /* These two take a communicator of the program's own. */
+    gradsync_status (*describe_nccl)(struct ncclComm *comm, int *rank, int *size, int *device);
+    /* Collective; blocks. Replaces each word by the ranks' largest, on the current device. */
+    gradsync_status (*max_over_nccl)(struct ncclComm *comm, void *words, size_t bytes, int rank,
+                                     gs_wait wait);
+} gs_cuda_module;
+
+/* UNSUPPORTED in a build without CUDA. A failure is not final, since the program may yet load the
+ * CUDA runtime itself. */
+gradsync_status gs_cuda_module_load(const gs_cuda_module **module);
 
 /* ---- Registration in captures ---------------------------------------------------------------- */
 

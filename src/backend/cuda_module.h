@@ -1,15 +1,9 @@
-/* The CUDA backend is a module beside the library, because its kernels register with the CUDA
- * runtime as soon as they are loaded. This is what the library knows of it. */
+/* The symbol of the CUDA module, and the libraries of NVIDIA's that it needs. */
 #ifndef GRADSYNC_BACKEND_CUDA_MODULE_H
 #define GRADSYNC_BACKEND_CUDA_MODULE_H
 
 #include "backend/backend.h"
 #include "base/library.h"
-
-typedef struct gs_cuda_module {
-    const gs_backend_ops *ops;
-    int (*device_count)(void);
-} gs_cuda_module;
 
 /* The module's only exported symbol. */
 extern const gs_cuda_module gradsync_cuda_module;

@@ -1,3 +1,4 @@
+/* Keeps NCCL from registering the buffers of a graph capture. backend.h says why. */
 #include "backend/cuda_module.h"
 
 #include "base/text.h"

@@ -1,10 +1,9 @@
-/* The backends of a build without CUDA. */
-#include "backend/host/host.h"
+/* Stands in for the CUDA module's loader in a build without CUDA. */
+#include "backend/backend.h"
 
-const gs_backend_ops *gs_backend_for(gradsync_memory memory) {
-    return memory == GRADSYNC_MEMORY_HOST ? &gs_host_backend : NULL;
-}
-
-int gradsync_device_count(void) {
-    return 0;
+gradsync_status gs_cuda_module_load(const gs_cuda_module **module) {
+    *module = NULL;
+    return gs_error(GRADSYNC_ERR_UNSUPPORTED,
+                    "this gradsync was built without CUDA, so it has no "
+                    "GPU and no NCCL; set memory to GRADSYNC_MEMORY_HOST");
 }

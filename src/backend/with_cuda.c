@@ -1,6 +1,5 @@
-/* The backends of a build with CUDA. The CUDA backend is loaded when it is first asked for. */
+/* Loads the CUDA module when it is first asked for. */
 #include "backend/cuda_module.h"
-#include "backend/host/host.h"
 
 #include <dlfcn.h>
 #include <libgen.h>
@@ -9,7 +8,6 @@
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static const gs_cuda_module *module;
-static char load_error[GS_MESSAGE_SIZE];
 
 static gradsync_status open_module(void) {
     void *handle;
@@ -30,38 +28,14 @@ static gradsync_status open_module(void) {
                     dlerror(), path);
 }
 
-/* Leaves the thread's last error as it was. A failure is not final, since the program may yet load
- * the runtime itself. */
-static const gs_cuda_module *load_module(void) {
-    char earlier_error[GS_MESSAGE_SIZE];
-    gs_save_error(earlier_error);
+gradsync_status gs_cuda_module_load(const gs_cuda_module **loaded) {
     pthread_mutex_lock(&lock);
-    if (!module && open_module() != GRADSYNC_OK)
-        gs_save_error(load_error);
-    const gs_cuda_module *loaded = module;
+    gradsync_status status = module ? GRADSYNC_OK : open_module();
+    *loaded = module;
     pthread_mutex_unlock(&lock);
-    gs_set_error("%s", earlier_error);
-    return loaded;
-}
-
-static gradsync_status report_load_error(int needed_devices) {
-    (void)needed_devices;
-    pthread_mutex_lock(&lock);
-    gs_set_error("%s; to run without a GPU, set memory to GRADSYNC_MEMORY_HOST", load_error);
-    pthread_mutex_unlock(&lock);
-    return GRADSYNC_ERR_CUDA;
-}
-
-const gs_backend_ops *gs_backend_for(gradsync_memory memory) {
-    /* A rank whose probe fails still joins its group, and tells the other ranks why. */
-    static const gs_backend_ops unavailable = {.probe = report_load_error};
-    if (memory == GRADSYNC_MEMORY_HOST)
-        return &gs_host_backend;
-    const gs_cuda_module *loaded = load_module();
-    return loaded ? loaded->ops : &unavailable;
-}
-
-int gradsync_device_count(void) {
-    const gs_cuda_module *loaded = load_module();
-    return loaded ? loaded->device_count() : 0;
+    if (status == GRADSYNC_OK)
+        return status;
+    return gs_error(GRADSYNC_ERR_CUDA,
+                    "%s; to run without a GPU, set memory to GRADSYNC_MEMORY_HOST",
+                    gradsync_last_error());
 }

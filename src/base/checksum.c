@@ -6,6 +6,20 @@
 #include <string.h>
 #include <sys/random.h>
 
+uint64_t gs_quick_checksum(const void *data, size_t bytes) {
+    uint64_t checksum = 0, word = 0;
+    size_t at = 0;
+    for (; at + sizeof word <= bytes; at += sizeof word) {
+        memcpy(&word, (const char *)data + at, sizeof word);
+        checksum += gs_mix(at, word);
+    }
+    if (at == bytes)
+        return checksum;
+    word = 0;
+    memcpy(&word, (const char *)data + at, bytes - at);
+    return checksum + gs_mix(at, word);
+}
+
 /* ---- CRC-32 ---------------------------------------------------------------------------------- */
 
 /* A word holds a polynomial over GF(2), with x^0 in its highest bit. Products are taken modulo the

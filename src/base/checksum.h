@@ -7,6 +7,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* A quick checksum to tell whether two ranks hold the same bytes. It is 0 for no bytes. */
+uint64_t gs_quick_checksum(const void *data, size_t bytes);
+
 /* ---- CRC-32 ---------------------------------------------------------------------------------- */
 
 /* The CRC-32 of zlib and PNG. */

@@ -6,8 +6,6 @@
 
 /* ---- Types and operators --------------------------------------------------------------------- */
 
-/* Element types and operators. */
-
 enum {
     GS_FLOAT_DTYPES = GRADSYNC_F64 + 1,
     GS_DTYPES = GRADSYNC_U8 + 1
@@ -29,8 +27,6 @@ static inline gradsync_dtype gs_dtype_for_sums(gradsync_dtype dtype) {
 }
 
 /* ---- Shapes ---------------------------------------------------------------------------------- */
-
-/* The dimensions of a tensor. */
 
 enum {
     GS_MAX_DIMENSIONS = 32,

@@ -6,8 +6,6 @@
 
 /* ---- The last error -------------------------------------------------------------------------- */
 
-/* The calling thread's last error. */
-
 enum {
     GS_MESSAGE_SIZE = 4096
 };

@@ -3,68 +3,69 @@
 #include "base/system.h"
 #include "base/text.h"
 
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
-
-enum {
-    WRITE_TIMEOUT_S = 1
-};
 
 /* ---- Writing --------------------------------------------------------------------------------- */
 
+static const double write_timeout_s = 1;
+
 /* Standard error is shared with other processes, so it cannot be made non-blocking. Each text is
- * therefore written by a thread of its own, which the caller can stop waiting for. That thread
- * blocks signals, so a SIGPIPE or SIGXFSZ from its write is discarded when it ends. */
-typedef struct pending_write {
-    atomic_int users; /* the caller and the thread */
-    bool timed_out;
+ * therefore written by a task. Its thread blocks signals, so a SIGPIPE or SIGXFSZ from its write is
+ * discarded when it ends. */
+struct gs_log_write {
+    gs_task task;
+    double deadline;
+    atomic_bool is_written;
     char text[];
-} pending_write;
+};
 
 /* This process's id while a write that timed out is still blocked. A forked child, which has no
  * such thread, has another id. */
 static _Atomic pid_t blocked_process;
 
-static void release(pending_write *pending) {
-    if (atomic_fetch_sub(&pending->users, 1) > 1)
-        return;
-    if (pending->timed_out)
-        blocked_process = 0;
-    free(pending);
+static void write_text(gs_task *task) {
+    gs_log_write *self = (gs_log_write *)task;
+    gs_write_all(STDERR_FILENO, self->text, strlen(self->text));
+    self->is_written = true;
+    blocked_process = 0;
 }
 
-static void *write_text(void *argument) {
-    pending_write *pending = argument;
-    gs_write_all(STDERR_FILENO, pending->text, strlen(pending->text));
-    release(pending);
+static gs_log_write *start_write(const char *text) {
+    size_t size = strlen(text) + 1;
+    gs_log_write *self = blocked_process == getpid() ? NULL : calloc(1, sizeof *self + size);
+    if (!self)
+        return NULL;
+    self->deadline = gs_running_time() + write_timeout_s;
+    memcpy(self->text, text, size);
+    char earlier_error[GS_MESSAGE_SIZE];
+    gs_save_error(earlier_error);
+    if (gs_task_start(&self->task, "gradsync-log", write_text) == GRADSYNC_OK)
+        return self;
+    gs_set_error("%s", earlier_error);
     return NULL;
 }
 
+void gs_log_await(const gs_log_write *self) {
+    if (!self || gs_task_await(&self->task, self->deadline))
+        return;
+    blocked_process = getpid();
+    if (self->is_written)
+        blocked_process = 0;
+}
+
+bool gs_log_is_pending(const gs_log_write *self) {
+    return self && !self->task.is_done;
+}
+
+void gs_log_end(gs_log_write *self) {
+    gs_log_await(self);
+    gs_task_release((gs_task *)self);
+}
+
 void gs_write_standard_error(const char *text) {
-    size_t size = strlen(text) + 1;
-    pending_write *pending = blocked_process == getpid() ? NULL : malloc(sizeof *pending + size);
-    if (!pending)
-        return;
-    atomic_init(&pending->users, 2);
-    pending->timed_out = false;
-    memcpy(pending->text, text, size);
-    pthread_t thread;
-    if (gs_thread_create(&thread, write_text, pending) != 0) {
-        free(pending);
-        return;
-    }
-    struct timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec += WRITE_TIMEOUT_S;
-    if (pthread_timedjoin_np(thread, NULL, &deadline) != 0) {
-        pthread_detach(thread);
-        pending->timed_out = true;
-        blocked_process = getpid();
-    }
-    release(pending);
+    gs_log_end(start_write(text));
 }
 
 /* ---- Levels ---------------------------------------------------------------------------------- */
@@ -94,19 +95,24 @@ gradsync_status gs_log_check_setting(void) {
                     value);
 }
 
-void gs_log(gs_log_level level, int rank, const char *format, ...) {
+gs_log_write *gs_log_start(gs_log_level level, int rank, const char *text) {
     static const char *const names[] = {"off", "error", "warn", "info"};
     char line[GS_MESSAGE_SIZE + 64];
     gs_log_level wanted;
     read_level(&wanted, line, sizeof line);
     if (level > wanted)
-        return;
-    gs_format(line, sizeof line, "gradsync[%d] %s: ", rank, names[level]);
-    va_list arguments;
-    va_start(arguments, format);
-    gs_vformat(line + strlen(line), GS_MESSAGE_SIZE, format, arguments);
-    va_end(arguments);
+        return NULL;
+    gs_format(line, sizeof line - 1, "gradsync[%d] %s: %s", rank, names[level], text);
     gs_make_plain(line);
     memcpy(line + strlen(line), "\n", 2);
-    gs_write_standard_error(line);
+    return start_write(line);
+}
+
+void gs_log(gs_log_level level, int rank, const char *format, ...) {
+    char text[GS_MESSAGE_SIZE];
+    va_list arguments;
+    va_start(arguments, format);
+    gs_vformat(text, sizeof text, format, arguments);
+    va_end(arguments);
+    gs_log_end(gs_log_start(level, rank, text));
 }

@@ -18,6 +18,16 @@ void gs_log(gs_log_level level, int rank, const char *format, ...) GS_PRINTF(3);
  * dropped at once. Neither function is safe in a signal handler. */
 void gs_write_standard_error(const char *text);
 
+/* gs_log() in two halves, for a thread that must not wait. A line that is dropped gives NULL, which
+ * the other three take. */
+typedef struct gs_log_write gs_log_write;
+gs_log_write *gs_log_start(gs_log_level level, int rank, const char *text);
+/* Any thread may call these two, and so may a signal handler. */
+bool gs_log_is_pending(const gs_log_write *self);
+void gs_log_await(const gs_log_write *self);
+/* Awaits the line, and frees it. */
+void gs_log_end(gs_log_write *self);
+
 /* Returns ARGUMENT if GRADSYNC_LOG names no level. */
 gradsync_status gs_log_check_setting(void);
 

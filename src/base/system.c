@@ -7,6 +7,8 @@
 #include <poll.h>
 #include <semaphore.h>
 #include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
@@ -54,6 +56,25 @@ bool gs_write_all(int descriptor, const char *data, size_t size) {
     }
     return true;
 }
+
+char gs_process_state(pid_t process, pid_t *parent) {
+    char text[256];
+    *parent = 0;
+    snprintf(text, sizeof text, "/proc/%d/stat", (int)process);
+    FILE *file = fopen(text, "re");
+    if (!file)
+        return 0;
+    text[fread(text, 1, sizeof text - 1, file)] = '\0';
+    fclose(file);
+    /* The line reads "ID (NAME) STATE PARENT ...", and the name may hold any character. */
+    const char *name_end = strrchr(text, ')');
+    if (!name_end || strlen(name_end) <= 4)
+        return 0;
+    *parent = (pid_t)strtol(name_end + 4, NULL, 10);
+    return name_end[2];
+}
+
+/* ---- Threads --------------------------------------------------------------------------------- */
 
 typedef struct thread_start {
     const char *name;
@@ -103,4 +124,42 @@ gradsync_status gs_thread_start(pthread_t *thread, const char *name, void *(*run
         return gs_error(GRADSYNC_ERR_SYSTEM, "cannot start the %s thread: %s", name,
                         strerror(error));
     return GRADSYNC_OK;
+}
+
+/* ---- Tasks ----------------------------------------------------------------------------------- */
+
+static void *run_task(void *argument) {
+    gs_task *task = argument;
+    task->run(task);
+    task->is_done = true;
+    if (atomic_exchange(&task->is_released, true))
+        free(task);
+    return NULL;
+}
+
+gradsync_status gs_task_start(gs_task *task, const char *name, void (*run)(gs_task *task)) {
+    task->run = run;
+    gradsync_status status = gs_thread_start(&task->thread, name, run_task, task);
+    if (status != GRADSYNC_OK)
+        free(task);
+    return status;
+}
+
+bool gs_task_await(const gs_task *task, double deadline) {
+    while (!task->is_done && gs_running_time() < deadline)
+        gs_sleep(2e-4);
+    return task->is_done;
+}
+
+void gs_task_release(gs_task *task) {
+    if (!task)
+        return;
+    if (task->is_done) {
+        pthread_join(task->thread, NULL);
+        free(task);
+        return;
+    }
+    pthread_detach(task->thread);
+    if (atomic_exchange(&task->is_released, true))
+        free(task);
 }

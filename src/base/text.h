@@ -9,8 +9,6 @@
 
 /* ---- Text ------------------------------------------------------------------------------------ */
 
-/* Text that comes from users or other ranks. */
-
 /* Returns the length of the first character, or 0 if it is not valid UTF-8. */
 size_t gs_utf8_decode(const char *text, uint32_t *code);
 

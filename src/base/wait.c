@@ -1,5 +1,6 @@
 #include "base/wait.h"
-#include "base/system.h"
+
+#include "base/log.h"
 
 #include <stdatomic.h>
 #include <time.h>
@@ -35,9 +36,9 @@ double gs_running_time(void) {
 /* Waits poll at intervals of up to 50 ms, which makes this a tenth of a second on average. */
 static const double between_questions_s = 0.09;
 
-static _Thread_local gs_interrupt *joining;
-
 bool gs_interrupt_is_requested(gs_interrupt *interrupt) {
+    if (!interrupt)
+        return false;
     if (interrupt->interrupted && !interrupt->was_requested &&
         gs_now() >= interrupt->next_question_at) {
         interrupt->was_requested = interrupt->interrupted(interrupt->context);
@@ -46,10 +47,26 @@ bool gs_interrupt_is_requested(gs_interrupt *interrupt) {
     return interrupt->was_requested;
 }
 
-void gs_set_joining_interrupt(gs_interrupt *interrupt) {
-    joining = interrupt;
+gradsync_status gs_interrupt_error(const gs_interrupt *interrupt, int rank) {
+    return gs_error(GRADSYNC_ERR_ABORTED, "rank %d aborted the group: %s", rank,
+                    interrupt->reason ? interrupt->reason : "it was interrupted while it waited");
 }
 
-bool gs_joining_is_interrupted(void) {
-    return joining && gs_interrupt_is_requested(joining);
+/* ---- Waits ----------------------------------------------------------------------------------- */
+
+bool gs_wait_has_grown_long(gs_wait *wait) {
+    if (wait->warned || gs_wait_elapsed_s(wait) < gs_wait_warning_s(wait))
+        return false;
+    return wait->warned = true;
+}
+
+gradsync_status gs_wait_check(gs_wait *wait, int rank, const char *awaited) {
+    if (gs_interrupt_is_requested(wait->interrupt))
+        return gs_interrupt_error(wait->interrupt, rank);
+    if (gs_wait_left_s(wait) <= 0)
+        return gs_error(GRADSYNC_ERR_TIMEOUT, "rank %d timed out after %g s waiting for %s", rank,
+                        wait->timeout_s, awaited);
+    if (gs_wait_has_grown_long(wait))
+        gs_log(GS_LOG_WARN, rank, "still waiting for %s", awaited);
+    return GRADSYNC_OK;
 }

@@ -11,7 +11,8 @@
 
 /* ---- The roster ------------------------------------------------------------------------------ */
 
-gradsync_status gs_roster_create(const gs_identity *rank0, gs_roster *roster) {
+/* Starts a roster in which only rank 0 has joined. */
+static gradsync_status create_roster(const gs_identity *rank0, gs_roster *roster) {
     *roster = (gs_roster){.size = rank0->size};
     roster->ranks = calloc((size_t)roster->size, sizeof *roster->ranks);
     if (!roster->ranks)
@@ -32,7 +33,8 @@ static int by_machine_and_rank(const void *left, const void *right) {
     return a->rank - b->rank;
 }
 
-gradsync_status gs_roster_assign_local_ranks(gs_roster *roster) {
+/* Sets `machines` and the local ranks, once all ranks have joined. */
+static gradsync_status assign_local_ranks(gs_roster *roster) {
     machine_rank *sorted = malloc((size_t)roster->size * sizeof *sorted);
     if (!sorted)
         return gs_out_of_memory("the table of machines");
@@ -50,150 +52,6 @@ gradsync_status gs_roster_assign_local_ranks(gs_roster *roster) {
     return GRADSYNC_OK;
 }
 
-void gs_roster_free(gs_roster *roster) {
-    free(roster->ranks);
-    roster->ranks = NULL;
-}
-
-/* ---- Listening ------------------------------------------------------------------------------- */
-
-/* When all slots are taken, a connection that has been pending this long is dropped to make room. A
- * rank whose connection is dropped tries again. */
-static const double min_pending_s = 0.1;
-
-static int *socket_of(gs_listener *listener, int slot) {
-    return &listener->sockets[GS_LISTENERS + slot].fd;
-}
-
-void gs_listener_open(gs_listener *listener, const gs_rendezvous *rendezvous, int local_listener) {
-    for (int i = 0; i < GS_LISTENERS + GS_MAX_PENDING; i++)
-        listener->sockets[i] = (struct pollfd){.fd = -1, .events = POLLIN};
-    listener->self = gs_identity_of(rendezvous);
-    listener->sockets[GS_LISTENER_LOCAL].fd = local_listener;
-    listener->keys[GS_LISTENER_LOCAL] = listener->keys[GS_LISTENER_TCP] = rendezvous->key;
-}
-
-void gs_listener_close(gs_listener *listener) {
-    for (int i = 0; i < GS_LISTENERS + GS_MAX_PENDING; i++)
-        gs_socket_close(&listener->sockets[i].fd);
-}
-
-static void check_hello(gs_listener *listener, int slot) {
-    const gs_pending_connection *pending = &listener->pending[slot];
-    const gs_digest *key = &listener->keys[pending->which];
-    gs_connection connection = {*socket_of(listener, slot), pending->which == GS_LISTENER_LOCAL,
-                                pending->pid, pending->hello.identity};
-    *socket_of(listener, slot) = -1;
-    gs_hello_kind kind = gs_hello_check(&pending->hello, &pending->challenge, key);
-    if (kind == GS_HELLO_WRONG_KEY)
-        gs_socket_send(connection.socket, &(gs_answer){0}, sizeof(gs_answer), 0);
-    /* Ranks on this machine must use the local socket, which alone identifies the user and passes
-     * descriptors. */
-    bool on_right_listener =
-        connection.is_local == (connection.identity.machine == listener->self.machine);
-    if (kind == GS_HELLO_GOOD && on_right_listener &&
-        listener->is_wanted(listener->context, &connection.identity)) {
-        gs_answer answer = gs_answer_make(&pending->hello, &listener->self, key);
-        if (gs_socket_send(connection.socket, &answer, sizeof answer, 0)) {
-            listener->admit(listener->context, &connection);
-            return;
-        }
-    }
-    gs_socket_close(&connection.socket);
-}
-
-static void receive_hello(gs_listener *listener, int slot) {
-    gs_pending_connection *pending = &listener->pending[slot];
-    ssize_t received = recv(*socket_of(listener, slot), (char *)&pending->hello + pending->received,
-                            sizeof pending->hello - pending->received, 0);
-    if (received > 0)
-        pending->received += (size_t)received;
-    else if (received == 0 || (errno != EAGAIN && errno != EINTR))
-        gs_socket_close(socket_of(listener, slot));
-    if (pending->received == sizeof pending->hello)
-        check_hello(listener, slot);
-}
-
-/* Returns the slot of the connection that has been pending longest, or -1. */
-static int oldest_pending(gs_listener *listener) {
-    int found = -1;
-    for (int slot = 0; slot < GS_MAX_PENDING; slot++) {
-        if (*socket_of(listener, slot) >= 0 &&
-            (found < 0 || listener->pending[slot].since < listener->pending[found].since))
-            found = slot;
-    }
-    return found;
-}
-
-static bool can_evict(const gs_listener *listener, int slot) {
-    return gs_now() - listener->pending[slot].since >= min_pending_s;
-}
-
-static int find_slot(gs_listener *listener) {
-    for (int slot = 0; slot < GS_MAX_PENDING; slot++) {
-        if (*socket_of(listener, slot) < 0)
-            return slot;
-    }
-    int slot = oldest_pending(listener);
-    return can_evict(listener, slot) ? slot : -1;
-}
-
-static gradsync_status free_a_descriptor(gs_listener *listener) {
-    int slot = oldest_pending(listener);
-    if (slot < 0)
-        return gs_error(
-            GRADSYNC_ERR_SYSTEM,
-            "too many open files for a connection to each of %d ranks; raise `ulimit -n`",
-            listener->self.size);
-    if (can_evict(listener, slot))
-        gs_socket_close(socket_of(listener, slot));
-    else
-        gs_sleep(0.001);
-    return GRADSYNC_OK;
-}
-
-static gradsync_status accept_pending(gs_listener *listener, int which) {
-    for (int count = 0, slot; count < GS_MAX_PENDING && (slot = find_slot(listener)) >= 0;
-         count++) {
-        gs_pending_connection pending = {.which = which, .since = gs_now()};
-        GS_TRY(gs_challenge_generate(&pending.challenge));
-        int socket = gs_accept(listener->sockets[which].fd);
-        if (socket < 0)
-            return count == 0 && (errno == EMFILE || errno == ENFILE) ? free_a_descriptor(listener)
-                                                                      : GRADSYNC_OK;
-        if ((which == GS_LISTENER_LOCAL && !gs_socket_is_same_user(socket, &pending.pid)) ||
-            !gs_socket_send(socket, &pending.challenge, sizeof pending.challenge, 0)) {
-            gs_socket_close(&socket);
-            continue;
-        }
-        gs_socket_close(socket_of(listener, slot));
-        *socket_of(listener, slot) = socket;
-        listener->pending[slot] = pending;
-    }
-    return GRADSYNC_OK;
-}
-
-gradsync_status gs_listener_serve(gs_listener *listener, int pause_ms) {
-    bool has_room = find_slot(listener) >= 0;
-    for (int which = 0; which < GS_LISTENERS; which++)
-        listener->sockets[which].events = has_room ? POLLIN : 0;
-    /* poll() refuses more entries than the descriptor limit, even unused ones. */
-    int used = GS_MAX_PENDING;
-    while (used > 0 && *socket_of(listener, used - 1) < 0)
-        used--;
-    if (poll(listener->sockets, (nfds_t)GS_LISTENERS + used, pause_ms) <= 0)
-        return GRADSYNC_OK;
-    for (int slot = 0; slot < used; slot++) {
-        if (listener->sockets[GS_LISTENERS + slot].revents)
-            receive_hello(listener, slot);
-    }
-    for (int which = 0; which < GS_LISTENERS; which++) {
-        if (listener->sockets[which].revents)
-            GS_TRY(accept_pending(listener, which));
-    }
-    return GRADSYNC_OK;
-}
-
 /* ---- Accepting ranks ------------------------------------------------------------------------- */
 
 enum {
@@ -204,15 +62,25 @@ enum {
 /* After a failure, rank 0 listens this much longer, to give late ranks the cause. */
 static const double late_ranks_s = 2;
 
+/* A connection that has not finished the handshake. */
+typedef struct handshake {
+    gs_challenge challenge;
+    gs_hello hello;
+    size_t received;
+} handshake;
+
 typedef struct acceptor {
     const gs_rendezvous *rendezvous;
-    gs_deadline deadline;
+    gs_wait *wait;
     const gs_connection_owner *owner;
     gs_roster roster; /* its `ranks` is NULL if the allocation failed */
     gs_failure failure;
     int arrivals, expected;
     bool can_watch_processes;
+    gs_identity self;
+    gs_digest network_key;
     gs_listener listener;
+    handshake handshakes[GS_LISTENER_SLOTS];
 } acceptor;
 
 static void fail(acceptor *state, const gs_failure *failure) {
@@ -248,8 +116,7 @@ static gs_roster_entry *entry_of(const acceptor *state, const gs_identity *ident
 
 /* A process that connects again after a failure is joining its next group. It gets no answer, and
  * so retries until that group's listener is open. */
-static bool is_wanted(void *context, const gs_identity *identity) {
-    const acceptor *state = context;
+static bool is_wanted(const acceptor *state, const gs_identity *identity) {
     const gs_roster_entry *entry = entry_of(state, identity);
     bool is_known = entry && entry->identity.pid == identity->pid &&
                     entry->identity.machine == identity->machine;
@@ -260,10 +127,7 @@ static void check_claim(acceptor *state, const gs_identity *identity,
                         const gs_roster_entry *entry) {
     gs_failure failure;
     if (identity->size != state->rendezvous->size)
-        failure = gs_failure_of(
-            GRADSYNC_ERR_MISMATCH,
-            "the ranks disagree on the group's size: rank 0 has %d, but rank %d has %d",
-            state->rendezvous->size, identity->rank, identity->size);
+        failure = gs_size_mismatch(0, state->rendezvous->size, identity->rank, identity->size);
     else if (entry && entry->has_joined)
         failure = describe_duplicate(state->rendezvous, &entry->identity, identity);
     else
@@ -271,9 +135,7 @@ static void check_claim(acceptor *state, const gs_identity *identity,
     fail(state, &failure);
 }
 
-static void admit(void *context, const gs_connection *arrived) {
-    acceptor *state = context;
-    gs_connection connection = *arrived;
+static void admit(acceptor *state, gs_connection connection) {
     gs_roster_entry *entry = entry_of(state, &connection.identity);
     state->arrivals++;
     if (connection.identity.size > state->expected)
@@ -292,6 +154,55 @@ static void admit(void *context, const gs_connection *arrived) {
     check(state, status);
 }
 
+static gradsync_status send_challenge(void *context, int slot) {
+    acceptor *state = context;
+    handshake *pending = &state->handshakes[slot];
+    int *socket = &gs_listener_socket(&state->listener, slot)->fd;
+    pending->received = 0;
+    gradsync_status status = gs_challenge_generate(&pending->challenge);
+    if (status != GRADSYNC_OK ||
+        !gs_socket_send(*socket, &pending->challenge, sizeof pending->challenge, NULL))
+        gs_socket_close(socket);
+    return status;
+}
+
+static void check_hello(acceptor *state, const handshake *pending, gs_connection connection) {
+    const gs_digest *key = connection.is_local ? &state->rendezvous->key : &state->network_key;
+    gs_hello_kind kind = gs_hello_check(&pending->hello, &pending->challenge, key);
+    if (kind == GS_HELLO_WRONG_KEY)
+        gs_socket_send(connection.socket, &(gs_answer){0}, sizeof(gs_answer), NULL);
+    /* Ranks on this machine must use the local socket, which alone identifies the user and passes
+     * descriptors. */
+    bool on_right_listener =
+        connection.is_local == (connection.identity.machine == state->self.machine);
+    if (kind == GS_HELLO_GOOD && on_right_listener && is_wanted(state, &connection.identity)) {
+        gs_answer answer = gs_answer_make(&pending->hello, &state->self, key);
+        if (gs_socket_send(connection.socket, &answer, sizeof answer, NULL)) {
+            admit(state, connection);
+            return;
+        }
+    }
+    gs_socket_close(&connection.socket);
+}
+
+static void receive_hello(void *context, int slot) {
+    acceptor *state = context;
+    handshake *pending = &state->handshakes[slot];
+    int *socket = &gs_listener_socket(&state->listener, slot)->fd;
+    ssize_t received = recv(*socket, (char *)&pending->hello + pending->received,
+                            sizeof pending->hello - pending->received, 0);
+    if (received > 0)
+        pending->received += (size_t)received;
+    else if (received == 0 || (errno != EAGAIN && errno != EINTR))
+        gs_socket_close(socket);
+    if (pending->received < sizeof pending->hello)
+        return;
+    const struct gs_accepted *peer = &state->listener.accepted[slot];
+    gs_connection connection = {*socket, peer->is_local, peer->pid, pending->hello.identity};
+    *socket = -1;
+    check_hello(state, pending, connection);
+}
+
 static gradsync_status open_network(acceptor *state) {
     const gs_rendezvous *rendezvous = state->rendezvous;
     if (rendezvous->kind != GS_RENDEZVOUS_TCP && rendezvous->kind != GS_RENDEZVOUS_TORCH_STORE)
@@ -304,39 +215,38 @@ static gradsync_status open_network(acceptor *state) {
         return GRADSYNC_OK;
     gs_id id;
     GS_TRY(gs_id_generate(port, &id));
-    state->listener.keys[GS_LISTENER_TCP] = gs_torch_store_key(rendezvous, &id.secret);
-    return gs_publish_id(rendezvous, &id, state->deadline);
+    state->network_key = gs_torch_store_key(rendezvous, &id.secret);
+    return gs_publish_id(rendezvous, &id, state->wait);
 }
 
 /* Another process listens as rank 0 of this job. Connecting to it makes it fail too, so that two
  * jobs cannot mix. Returns OK if that process has just stopped listening. */
 static gradsync_status report_duplicate_rank0(const gs_rendezvous *rendezvous,
-                                              const gs_identity *self, double deadline) {
+                                              const gs_identity *self, const gs_wait *wait) {
     gs_connection duplicate;
-    int error = gs_connect_to_local_rank0(rendezvous, self, deadline, &duplicate);
+    int error = gs_connect_to_local_rank0(rendezvous, self, wait, &duplicate);
     if (error == 0) {
         gs_socket_close(&duplicate.socket);
         return gs_error(GRADSYNC_ERR_MISMATCH, "%s",
                         describe_duplicate(rendezvous, &duplicate.identity, self).message.text);
     }
-    if (error != EPERM && gs_running_time() < deadline)
+    if (error != EPERM && gs_wait_left_s(wait) > 0)
         return GRADSYNC_OK;
     return gs_error(GRADSYNC_ERR_SYSTEM, "rank %d: %s process holds the job's local socket; %s",
                     gs_named_rank(rendezvous, 0), error == EPERM ? "another user's" : "another",
                     rendezvous->from_id ? "make a new id" : "choose another MASTER_PORT");
 }
 
-static gradsync_status open_local(const gs_rendezvous *rendezvous, double deadline,
+static gradsync_status open_local(const gs_rendezvous *rendezvous, const gs_wait *wait,
                                   int *local_socket) {
     gs_identity self = gs_identity_of(rendezvous);
     while ((*local_socket = gs_listen_local(gs_local_name(&rendezvous->key, self.machine))) < 0) {
         if (errno != EADDRINUSE)
             return gs_error(GRADSYNC_ERR_SYSTEM, "rank %d cannot listen: %s",
                             gs_named_rank(rendezvous, 0), strerror(errno));
-        if (gs_joining_is_interrupted())
-            return gs_error(GRADSYNC_ERR_ABORTED, GS_INTERRUPTED_TEXT,
-                            gs_named_rank(rendezvous, 0));
-        GS_TRY(report_duplicate_rank0(rendezvous, &self, deadline));
+        if (gs_interrupt_is_requested(wait->interrupt))
+            return gs_interrupt_error(wait->interrupt, gs_named_rank(rendezvous, 0));
+        GS_TRY(report_duplicate_rank0(rendezvous, &self, wait));
         gs_sleep(PAUSE_MS / 1000.0);
     }
     return GRADSYNC_OK;
@@ -350,20 +260,23 @@ static void await_ranks(acceptor *state) {
         else
             state->failure = gs_failure_of(status, "%s", gradsync_last_error());
     }
-    double end =
-        fmin(gs_running_time() + late_ranks_s, state->deadline.started + state->deadline.timeout_s);
-    while (state->arrivals < state->expected && gs_running_time() < end &&
-           !gs_joining_is_interrupted() &&
+    gs_wait late = gs_wait_at_most(state->wait, late_ranks_s);
+    while (state->arrivals < state->expected && !gs_wait_is_over(&late) &&
            gs_listener_serve(&state->listener, PAUSE_MS) == GRADSYNC_OK) {
     }
 }
 
-gradsync_status gs_accept_ranks(const gs_rendezvous *rendezvous, gs_deadline deadline,
+gradsync_status gs_accept_ranks(const gs_rendezvous *rendezvous, gs_wait *wait,
                                 const gs_connection_owner *owner, gs_roster *roster) {
-    acceptor state = {rendezvous, deadline, owner, .arrivals = 1, .expected = rendezvous->size};
+    acceptor state = {rendezvous,
+                      wait,
+                      owner,
+                      .arrivals = 1,
+                      .expected = rendezvous->size,
+                      .self = gs_identity_of(rendezvous),
+                      .network_key = rendezvous->key};
     int local_socket;
-    gradsync_status status =
-        open_local(rendezvous, deadline.started + deadline.timeout_s, &local_socket);
+    gradsync_status status = open_local(rendezvous, wait, &local_socket);
     if (status != GRADSYNC_OK) {
         gs_log(GS_LOG_ERROR, gs_named_rank(rendezvous, 0), "%s", gradsync_last_error());
         return status;
@@ -371,20 +284,23 @@ gradsync_status gs_accept_ranks(const gs_rendezvous *rendezvous, gs_deadline dea
     /* A new descriptor gets the lowest free number, which estimates how many are in use. */
     state.can_watch_processes =
         gs_descriptor_allow(local_socket + 2 * rendezvous->size + SPARE_DESCRIPTORS);
-    gs_listener_open(&state.listener, rendezvous, local_socket);
-    state.listener.is_wanted = is_wanted;
-    state.listener.admit = admit;
+    gs_listener_init(&state.listener);
+    state.listener.sockets[GS_LISTENER_LOCAL].fd = local_socket;
+    state.listener.start = send_challenge;
+    state.listener.serve = receive_hello;
     state.listener.context = &state;
-    status = gs_roster_create(&state.listener.self, &state.roster);
+    status = create_roster(&state.self, &state.roster);
     check(&state, status == GRADSYNC_OK ? owner->start(owner->context) : status);
     check(&state, open_network(&state));
     await_ranks(&state);
     /* No rank has been welcomed yet, so none can reach this listener with its next group. */
-    gs_listener_close(&state.listener);
+    gs_socket_close(&state.listener.sockets[GS_LISTENER_LOCAL].fd);
+    gs_socket_close(&state.listener.sockets[GS_LISTENER_TCP].fd);
+    gs_listener_drop_all(&state.listener);
     if (state.failure.status == GRADSYNC_OK)
-        check(&state, gs_roster_assign_local_ranks(&state.roster));
+        check(&state, assign_local_ranks(&state.roster));
     if (state.failure.status != GRADSYNC_OK) {
-        gs_roster_free(&state.roster);
+        free(state.roster.ranks);
         return gs_error(state.failure.status, "%s", state.failure.message.text);
     }
     *roster = state.roster;

@@ -46,13 +46,12 @@ static inline int gs_named_rank(const gs_rendezvous *rendezvous, int rank) {
     return rendezvous->job_ranks ? rendezvous->job_ranks[rank] : rank;
 }
 
-typedef struct gs_deadline {
-    double started, timeout_s;
-} gs_deadline;
-
-/* A wait for other ranks logs a warning after this long. */
-static inline double gs_long_wait_s(double timeout_s) {
-    return fmin(timeout_s / 2, 60);
+/* The MISMATCH between the sizes that two ranks were given. */
+static inline gs_failure gs_size_mismatch(int rank_a, int size_a, int rank_b, int size_b) {
+    return gs_failure_of(
+        GRADSYNC_ERR_MISMATCH,
+        "the ranks disagree on the group's size: rank %d has %d, but rank %d has %d", rank_a,
+        size_a, rank_b, size_b);
 }
 
 #define GS_TOKEN_ADVICE                                                                            \
@@ -63,8 +62,6 @@ static inline double gs_long_wait_s(double timeout_s) {
     "free port on every rank"
 
 /* ---- Ids ------------------------------------------------------------------------------------- */
-
-/* What a gradsync_id holds. */
 
 typedef struct gs_id {
     gs_digest secret;
@@ -78,6 +75,11 @@ gradsync_status gs_id_generate(uint16_t port, gs_id *id);
 /* Drops the addresses that do not fit. */
 gradsync_id gs_id_encode(const gs_id *id);
 bool gs_id_decode(const gradsync_id *bytes, gs_id *id);
+
+/* With `this_machine_only`, nothing listens on the network. */
+gradsync_status gs_id_create(bool this_machine_only, gradsync_id *id);
+/* Returns the id as if it had been made with `this_machine_only`. A damaged id is left as it is. */
+gradsync_id gs_id_confine(const gradsync_id *id);
 
 gradsync_status gs_rendezvous_from_id(const gradsync_id *id, int rank, int size,
                                       gs_rendezvous *rendezvous);
@@ -97,19 +99,6 @@ bool gs_hostlist_decode(const char *text, gs_hostlist *hosts);
 /* Finds the first host of `list` that `other` has too. Leaves `host` alone and returns false if
  * there is none, or if either list is malformed. */
 bool gs_hostlist_first_shared(const char *list, const char *other, char host[GS_HOST_SIZE]);
-
-/* ---- Ancestor processes ---------------------------------------------------------------------- */
-
-/* What /proc shows of the processes that started this one. A process that cannot be read, such as
- * another user's, ends the ancestry. */
-
-/* Counts the processes, from this one upwards, that were started with the values that these
- * variables have now. Names that are NULL or not set are skipped. */
-int gs_ancestry_count_holders(const char *const *names, size_t count);
-
-/* Whether this process runs under a shell that was given no command or script. The search ends
- * with the process `top`, and `reached_top` says whether it got there. */
-bool gs_ancestry_has_interactive_shell(pid_t top, bool *reached_top);
 
 /* ---- Launchers ------------------------------------------------------------------------------- */
 
@@ -167,7 +156,6 @@ gradsync_status gs_rendezvous_from_env(gs_rendezvous *rendezvous);
 
 #define GS_REPLACEMENT_VARIABLE "GRADSYNC_REPLACEMENT"
 
-bool gs_is_replacement(void);
 /* Never blocks, and does nothing in other processes. */
 void gs_replacement_has_joined(void);
 
@@ -229,37 +217,22 @@ gs_answer gs_answer_make(const gs_hello *hello, const gs_identity *self, const g
 /* Runs the connecting rank's side. Returns 0, or an errno value: EKEYREJECTED for the wrong key,
  * EPROTO for a service that is not gradsync, EPROTONOSUPPORT for another version of gradsync. */
 int gs_handshake(int socket, const gs_digest *key, const gs_identity *self,
-                 double challenge_deadline, double deadline, gs_identity *rank0);
-
-/* ---- The store of torchrun ------------------------------------------------------------------- */
-
-/* A client of the key-value store in torchrun's agent, which holds rank 0's id under one key. The
- * protocol is that of PyTorch's TCPStore.cpp. Calls that fail leave the reason in errno.
- *
- * The key outlives restarts, so the id may be stale. That is harmless: its secret is used once, and
- * a rank joins only a rank 0 that answers its fresh nonce with that secret. */
-
-bool gs_torch_store_greet(int socket, double deadline);
-/* Returns once the store has confirmed that the key exists. */
-bool gs_torch_store_write(int socket, const gs_id *id, double deadline);
-/* Fails with ENOENT if the store has no id yet. */
-bool gs_torch_store_read(int socket, gs_id *id, double deadline);
+                 const gs_wait *for_challenge, const gs_wait *wait, gs_identity *rank0);
 
 /* ---- Connecting ------------------------------------------------------------------------------ */
 
 /* Connecting to rank 0 or to torchrun's store. Either may start late, at any of several
  * addresses. */
 
-/* Retries until the handshake succeeds, this rank is rejected, or the deadline passes. */
-gradsync_status gs_connect_to_rank0(const gs_rendezvous *rendezvous, gs_deadline deadline,
+/* Retries until the handshake succeeds, this rank is rejected, or the wait is over. */
+gradsync_status gs_connect_to_rank0(const gs_rendezvous *rendezvous, gs_wait *wait,
                                     gs_connection *rank0);
 /* Tries the local socket once. Returns 0 or an errno value, EPERM if another user holds the
  * socket. */
 int gs_connect_to_local_rank0(const gs_rendezvous *rendezvous, const gs_identity *self,
-                              double deadline, gs_connection *rank0);
-/* Writes rank 0's id to torchrun's store, retrying until the deadline. */
-gradsync_status gs_publish_id(const gs_rendezvous *rendezvous, const gs_id *id,
-                              gs_deadline deadline);
+                              const gs_wait *wait, gs_connection *rank0);
+/* Writes rank 0's id to torchrun's store, retrying until the wait is over. */
+gradsync_status gs_publish_id(const gs_rendezvous *rendezvous, const gs_id *id, gs_wait *wait);
 
 /* ---- The roster ------------------------------------------------------------------------------ */
 
@@ -275,50 +248,6 @@ typedef struct gs_roster {
     int size, machines;
     gs_roster_entry *ranks;
 } gs_roster;
-
-/* Starts a roster in which only rank 0 has joined. */
-gradsync_status gs_roster_create(const gs_identity *rank0, gs_roster *roster);
-/* Sets `machines` and the local ranks, once all ranks have joined. */
-gradsync_status gs_roster_assign_local_ranks(gs_roster *roster);
-void gs_roster_free(gs_roster *roster);
-
-/* ---- Listening ------------------------------------------------------------------------------- */
-
-/* Rank 0's listening sockets, and the pending connections, which have not finished the handshake.
- * One poll() serves them all, so a silent or garbled one delays no other. Nothing here
- * allocates. */
-
-enum {
-    GS_LISTENER_LOCAL,
-    GS_LISTENER_TCP,
-    GS_LISTENERS,
-    GS_MAX_PENDING = 128
-};
-
-typedef struct gs_pending_connection {
-    int which; /* GS_LISTENER_LOCAL or GS_LISTENER_TCP */
-    pid_t pid;
-    double since;
-    size_t received;
-    gs_challenge challenge;
-    gs_hello hello;
-} gs_pending_connection;
-
-typedef struct gs_listener {
-    gs_identity self;
-    gs_digest keys[GS_LISTENERS];
-    struct pollfd sockets[GS_LISTENERS + GS_MAX_PENDING]; /* listening, then pending */
-    gs_pending_connection pending[GS_MAX_PENDING];
-    /* Decides whether a rank with the right key gets an answer. One that gets none tries again. */
-    bool (*is_wanted)(void *context, const gs_identity *identity);
-    void (*admit)(void *context, const gs_connection *connection);
-    void *context;
-} gs_listener;
-
-/* Takes the local listening socket. The caller may then set the TCP socket, and its key. */
-void gs_listener_open(gs_listener *listener, const gs_rendezvous *rendezvous, int local_listener);
-gradsync_status gs_listener_serve(gs_listener *listener, int pause_ms);
-void gs_listener_close(gs_listener *listener);
 
 /* ---- Accepting ranks ------------------------------------------------------------------------- */
 
@@ -342,8 +271,9 @@ typedef struct gs_connection_owner {
     void (*refuse)(int socket, const gs_failure *failure);
 } gs_connection_owner;
 
-/* On success, every rank is attached and the caller frees the roster. Failures are logged. */
-gradsync_status gs_accept_ranks(const gs_rendezvous *rendezvous, gs_deadline deadline,
+/* On success, every rank is attached and the caller frees the roster's `ranks`. Failures are
+ * logged. */
+gradsync_status gs_accept_ranks(const gs_rendezvous *rendezvous, gs_wait *wait,
                                 const gs_connection_owner *owner, gs_roster *roster);
 
 #endif

@@ -11,6 +11,12 @@
 
 /* ---- The store of torchrun ------------------------------------------------------------------- */
 
+/* A client of the key-value store in torchrun's agent, which holds rank 0's id under one key. The
+ * protocol is that of PyTorch's TCPStore.cpp. Calls that fail leave the reason in errno.
+ *
+ * The key outlives restarts, so the id may be stale. That is harmless: its secret is used once, and
+ * a rank joins only a rank 0 that answers its fresh nonce with that secret. */
+
 enum {
     VALIDATE = 0,
     SET = 1,
@@ -40,9 +46,9 @@ static void add_string(store_request *to, const void *data, uint64_t size) {
 }
 
 static bool ask(int socket, const store_request *question, void *answer, size_t size,
-                double deadline) {
-    return gs_socket_send(socket, question->bytes, question->size, deadline) &&
-           gs_socket_receive(socket, answer, size, deadline);
+                const gs_wait *wait) {
+    return gs_socket_send(socket, question->bytes, question->size, wait) &&
+           gs_socket_receive(socket, answer, size, wait);
 }
 
 static bool refuse(int error) {
@@ -50,40 +56,42 @@ static bool refuse(int error) {
     return false;
 }
 
-bool gs_torch_store_greet(int socket, double deadline) {
+static bool store_greet(int socket, const gs_wait *wait) {
     store_request greeting = begin(VALIDATE);
     add(&greeting, &(uint32_t){0x3C85F7CE}, sizeof(uint32_t));
-    return ask(socket, &greeting, NULL, 0, deadline);
+    return ask(socket, &greeting, NULL, 0, wait);
 }
 
-static bool has_key(int socket, double deadline) {
+static bool has_key(int socket, const gs_wait *wait) {
     store_request check = begin(CHECK);
     add(&check, &(uint64_t){1}, sizeof(uint64_t));
     add_string(&check, store_key, strlen(store_key));
     uint8_t absent;
-    if (!ask(socket, &check, &absent, sizeof absent, deadline))
+    if (!ask(socket, &check, &absent, sizeof absent, wait))
         return false;
     return absent == 0 || refuse(absent == 1 ? ENOENT : EPROTO);
 }
 
-bool gs_torch_store_write(int socket, const gs_id *id, double deadline) {
+/* Returns once the store has confirmed that the key exists. */
+static bool store_write(int socket, const gs_id *id, const gs_wait *wait) {
     gradsync_id bytes = gs_id_encode(id);
     store_request set = begin(SET);
     add_string(&set, store_key, strlen(store_key));
     add_string(&set, &bytes, sizeof bytes);
-    return ask(socket, &set, NULL, 0, deadline) && has_key(socket, deadline);
+    return ask(socket, &set, NULL, 0, wait) && has_key(socket, wait);
 }
 
-bool gs_torch_store_read(int socket, gs_id *id, double deadline) {
+/* Fails with ENOENT if the store has no id yet. */
+static bool store_read(int socket, gs_id *id, const gs_wait *wait) {
     store_request get = begin(GET);
     add_string(&get, store_key, strlen(store_key));
     uint64_t size;
     gradsync_id bytes;
-    if (!has_key(socket, deadline) || !ask(socket, &get, &size, sizeof size, deadline))
+    if (!has_key(socket, wait) || !ask(socket, &get, &size, sizeof size, wait))
         return false;
     if (size != sizeof bytes)
         return refuse(EPROTO);
-    return gs_socket_receive(socket, &bytes, sizeof bytes, deadline) &&
+    return gs_socket_receive(socket, &bytes, sizeof bytes, wait) &&
            (gs_id_decode(&bytes, id) || refuse(EPROTO));
 }
 
@@ -92,7 +100,7 @@ bool gs_torch_store_read(int socket, gs_id *id, double deadline) {
 typedef struct connector {
     const gs_rendezvous *rendezvous;
     gs_identity self;
-    double deadline;
+    gs_wait *wait;
     double attempt_timeout_s; /* grows after each attempt that times out */
     gs_resolver resolver;
     int store;
@@ -117,8 +125,8 @@ static const char *explain(int error) {
     }
 }
 
-static double attempt_deadline(const connector *state) {
-    return fmin(state->deadline, gs_running_time() + state->attempt_timeout_s);
+static gs_wait one_attempt(const connector *state) {
+    return gs_wait_at_most(state->wait, state->attempt_timeout_s);
 }
 
 static void end_race(connector *state, gs_race *race, const gs_addresses *addresses,
@@ -138,7 +146,7 @@ static void end_race(connector *state, gs_race *race, const gs_addresses *addres
 }
 
 int gs_connect_to_local_rank0(const gs_rendezvous *rendezvous, const gs_identity *self,
-                              double deadline, gs_connection *rank0) {
+                              const gs_wait *wait, gs_connection *rank0) {
     *rank0 =
         (gs_connection){.socket = gs_connect_local(gs_local_name(&rendezvous->key, self->machine)),
                         .is_local = true};
@@ -146,8 +154,7 @@ int gs_connect_to_local_rank0(const gs_rendezvous *rendezvous, const gs_identity
         return errno;
     int error = EPERM;
     if (gs_socket_is_same_user(rank0->socket, &rank0->pid))
-        error = gs_handshake(rank0->socket, &rendezvous->key, self, deadline, deadline,
-                             &rank0->identity);
+        error = gs_handshake(rank0->socket, &rendezvous->key, self, wait, wait, &rank0->identity);
     if (error)
         gs_socket_close(&rank0->socket);
     return error;
@@ -158,13 +165,14 @@ static bool try_network(connector *state, const gs_addresses *addresses, uint16_
                         const gs_digest *key) {
     gs_race race;
     gs_race_start(&race, addresses, port, POLLIN);
-    double deadline = attempt_deadline(state);
+    gs_wait racing = one_attempt(state);
     bool refused = false;
     int index, socket;
-    while (!state->done && (socket = gs_race_next(&race, deadline, &index)) >= 0) {
+    while (!state->done && (socket = gs_race_next(&race, &racing, &index)) >= 0) {
         *state->rank0 = (gs_connection){.socket = socket};
-        int error = gs_handshake(socket, key, &state->self, attempt_deadline(state),
-                                 state->deadline, &state->rank0->identity);
+        gs_wait for_challenge = one_attempt(state);
+        int error = gs_handshake(socket, key, &state->self, &for_challenge, state->wait,
+                                 &state->rank0->identity);
         race.errors[index] = error;
         refused |= error == EKEYREJECTED || error == EPROTONOSUPPORT;
         state->done = !error;
@@ -179,7 +187,8 @@ static int connect_to_store(connector *state) {
     gs_race race;
     int index;
     gs_race_start(&race, &state->resolver.addresses, state->rendezvous->port, POLLOUT);
-    int socket = gs_race_next(&race, attempt_deadline(state), &index);
+    gs_wait racing = one_attempt(state);
+    int socket = gs_race_next(&race, &racing, &index);
     if (socket >= 0)
         gs_race_end(&race);
     else
@@ -191,7 +200,8 @@ static bool open_store(connector *state) {
     if (state->store >= 0)
         return true;
     state->store = connect_to_store(state);
-    if (state->store >= 0 && !gs_torch_store_greet(state->store, attempt_deadline(state)))
+    gs_wait greeting = one_attempt(state);
+    if (state->store >= 0 && !store_greet(state->store, &greeting))
         gs_socket_close(&state->store);
     return state->store >= 0;
 }
@@ -210,7 +220,7 @@ static void try_store(connector *state) {
     gs_id id;
     if (!open_store(state))
         return;
-    if (!gs_torch_store_read(state->store, &id, state->deadline)) {
+    if (!store_read(state->store, &id, state->wait)) {
         note_store_error(state);
         return;
     }
@@ -249,7 +259,7 @@ static gradsync_status refuse_other_machine(const connector *state) {
 
 static gradsync_status try_rank0(connector *state) {
     const gs_rendezvous *rendezvous = state->rendezvous;
-    int error = gs_connect_to_local_rank0(rendezvous, &state->self, state->deadline, state->rank0);
+    int error = gs_connect_to_local_rank0(rendezvous, &state->self, state->wait, state->rank0);
     state->done = !error;
     if (error == EPERM)
         gs_strbuf_add(&state->tried, "; another user's process holds the job's local socket");
@@ -280,7 +290,7 @@ static gradsync_status publish(connector *state) {
     GS_TRY(resolve(state));
     if (!open_store(state))
         return GRADSYNC_OK;
-    state->done = gs_torch_store_write(state->store, state->to_publish, state->deadline);
+    state->done = store_write(state->store, state->to_publish, state->wait);
     if (!state->done)
         note_store_error(state);
     return GRADSYNC_OK;
@@ -317,10 +327,8 @@ static gs_strbuf describe(const connector *state, const gs_strbuf *tried) {
     return buffer;
 }
 
-static gradsync_status repeat(connector *state, gs_deadline limit,
-                              gradsync_status (*attempt)(connector *)) {
+static gradsync_status repeat(connector *state, gradsync_status (*attempt)(connector *)) {
     int rank = gs_named_rank(state->rendezvous, state->rendezvous->rank);
-    bool warned = false;
     double pause_s = 0.001;
     gs_strbuf latest = {0};
     for (;;) {
@@ -328,44 +336,31 @@ static gradsync_status repeat(connector *state, gs_deadline limit,
         GS_TRY(attempt(state));
         if (state->done)
             return GRADSYNC_OK;
-        if (gs_joining_is_interrupted())
-            return gs_error(GRADSYNC_ERR_ABORTED, GS_INTERRUPTED_TEXT, rank);
-        double now = gs_running_time();
         /* An attempt that the deadline cut short has less useful errors than the one before. */
-        if (now < state->deadline || !latest.text[0])
+        if (gs_wait_left_s(state->wait) > 0 || !latest.text[0])
             latest = state->tried;
-        gs_strbuf awaited = describe(state, &latest);
-        if (now >= state->deadline)
-            return gs_error(GRADSYNC_ERR_TIMEOUT, "rank %d timed out after %g s waiting for %s",
-                            rank, limit.timeout_s, awaited.text);
-        if (!warned && now - limit.started >= gs_long_wait_s(limit.timeout_s)) {
-            gs_log(GS_LOG_WARN, rank, "still waiting for %s", awaited.text);
-            warned = true;
-        }
-        gs_sleep(fmin(pause_s, state->deadline - now));
+        GS_TRY(gs_wait_check(state->wait, rank, describe(state, &latest).text));
+        gs_sleep(fmax(0, fmin(pause_s, gs_wait_left_s(state->wait))));
         pause_s = fmin(pause_s * 1.3, GS_CLOCK_READING_S);
     }
 }
 
-static gradsync_status run(connector *state, gs_deadline limit,
-                           gradsync_status (*attempt)(connector *)) {
+static gradsync_status run(connector *state, gradsync_status (*attempt)(connector *)) {
     state->self = gs_identity_of(state->rendezvous);
-    state->deadline = limit.started + limit.timeout_s;
     state->attempt_timeout_s = 0.5;
     state->resolver.name = state->rendezvous->host;
     state->store = -1;
-    gradsync_status status = repeat(state, limit, attempt);
+    gradsync_status status = repeat(state, attempt);
     gs_resolver_end(&state->resolver);
     gs_socket_close(&state->store);
     return status;
 }
 
-gradsync_status gs_connect_to_rank0(const gs_rendezvous *rendezvous, gs_deadline deadline,
+gradsync_status gs_connect_to_rank0(const gs_rendezvous *rendezvous, gs_wait *wait,
                                     gs_connection *rank0) {
-    return run(&(connector){.rendezvous = rendezvous, .rank0 = rank0}, deadline, try_rank0);
+    return run(&(connector){.rendezvous = rendezvous, .wait = wait, .rank0 = rank0}, try_rank0);
 }
 
-gradsync_status gs_publish_id(const gs_rendezvous *rendezvous, const gs_id *id,
-                              gs_deadline deadline) {
-    return run(&(connector){.rendezvous = rendezvous, .to_publish = id}, deadline, publish);
+gradsync_status gs_publish_id(const gs_rendezvous *rendezvous, const gs_id *id, gs_wait *wait) {
+    return run(&(connector){.rendezvous = rendezvous, .wait = wait, .to_publish = id}, publish);
 }

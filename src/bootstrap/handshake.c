@@ -78,6 +78,20 @@ bool gs_id_decode(const gradsync_id *bytes, gs_id *id) {
     return true;
 }
 
+gradsync_status gs_id_create(bool this_machine_only, gradsync_id *id) {
+    gs_id fields;
+    GS_TRY(gs_id_generate(this_machine_only ? 0 : gs_free_port(true), &fields));
+    *id = gs_id_encode(&fields);
+    return GRADSYNC_OK;
+}
+
+gradsync_id gs_id_confine(const gradsync_id *id) {
+    gs_id fields;
+    if (!gs_id_decode(id, &fields))
+        return *id;
+    return gs_id_encode(&(gs_id){.secret = fields.secret, .machine = fields.machine});
+}
+
 gradsync_status gs_rendezvous_from_id(const gradsync_id *id, int rank, int size,
                                       gs_rendezvous *rendezvous) {
     gs_id fields;
@@ -154,9 +168,9 @@ gs_answer gs_answer_make(const gs_hello *hello, const gs_identity *self, const g
 }
 
 int gs_handshake(int socket, const gs_digest *key, const gs_identity *self,
-                 double challenge_deadline, double deadline, gs_identity *rank0) {
+                 const gs_wait *for_challenge, const gs_wait *wait, gs_identity *rank0) {
     gs_hello hello = {.identity = *self};
-    if (!gs_socket_receive(socket, &hello.challenge, sizeof hello.challenge, challenge_deadline))
+    if (!gs_socket_receive(socket, &hello.challenge, sizeof hello.challenge, for_challenge))
         return errno;
     if (memcmp(hello.challenge.name, blank.name, sizeof blank.name) != 0)
         return EPROTO;
@@ -166,8 +180,8 @@ int gs_handshake(int socket, const gs_digest *key, const gs_identity *self,
         return ENODATA;
     hello.proof = gs_hmac(key, &hello, offsetof(gs_hello, proof));
     gs_answer answer;
-    if (!gs_socket_send(socket, &hello, sizeof hello, deadline) ||
-        !gs_socket_receive(socket, &answer, sizeof answer, deadline))
+    if (!gs_socket_send(socket, &hello, sizeof hello, wait) ||
+        !gs_socket_receive(socket, &answer, sizeof answer, wait))
         return errno;
     gs_answer expected = gs_answer_make(&hello, &answer.identity, key);
     if (!gs_digest_equal(&expected.proof, &answer.proof) || !is_valid(&answer.identity))

@@ -1,3 +1,4 @@
+/* Slurm's host lists. */
 #include "bootstrap/bootstrap.h"
 
 #include <stdio.h>

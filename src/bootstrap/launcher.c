@@ -226,11 +226,6 @@ gradsync_status gs_rendezvous_from_env(gs_rendezvous *rendezvous) {
 
 /* ---- Replacements ---------------------------------------------------------------------------- */
 
-bool gs_is_replacement(void) {
-    char name[2];
-    return gs_read_variable(GS_REPLACEMENT_VARIABLE, name, sizeof name);
-}
-
 void gs_replacement_has_joined(void) {
     char name[32];
     if (!gs_read_variable(GS_REPLACEMENT_VARIABLE, name, sizeof name))

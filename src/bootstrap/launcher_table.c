@@ -1,4 +1,5 @@
 /* The known launchers, and which of them started this process. */
+#include "base/system.h"
 #include "base/text.h"
 #include "bootstrap/bootstrap.h"
 
@@ -10,6 +11,9 @@
 #include <unistd.h>
 
 /* ---- Ancestor processes ---------------------------------------------------------------------- */
+
+/* What /proc shows of the processes that started this one. A process that cannot be read, such as
+ * another user's, ends the ancestry. */
 
 enum {
     MAX_GENERATIONS = 64 /* ids can be reused during the walk, which could then go round */
@@ -23,15 +27,9 @@ static FILE *open_entry(pid_t process, const char *entry) {
 
 /* Returns 0 if there is none. */
 static pid_t parent_of(pid_t process) {
-    char line[256];
-    FILE *file = open_entry(process, "stat");
-    if (!file)
-        return 0;
-    line[fread(line, 1, sizeof line - 1, file)] = '\0';
-    fclose(file);
-    /* The line reads "ID (NAME) S PARENT ...", and the name may hold any character. */
-    const char *end = strrchr(line, ')');
-    return end && strlen(end) > 4 ? (pid_t)strtol(end + 4, NULL, 10) : 0;
+    pid_t parent;
+    gs_process_state(process, &parent);
+    return parent;
 }
 
 static bool was_started_with(pid_t process, const char *name, const char *value) {
@@ -49,7 +47,9 @@ static bool was_started_with(pid_t process, const char *name, const char *value)
     return found;
 }
 
-int gs_ancestry_count_holders(const char *const *names, size_t count) {
+/* Counts the processes, from this one upwards, that were started with the values that these
+ * variables have now. Names that are NULL or not set are skipped. */
+static int count_holders(const char *const *names, size_t count) {
     int holders = 0;
     for (pid_t process = getpid(); process > 0 && holders < MAX_GENERATIONS;
          process = parent_of(process), holders++) {
@@ -80,7 +80,9 @@ static bool is_interactive_shell(pid_t process) {
     return is_shell;
 }
 
-bool gs_ancestry_has_interactive_shell(pid_t top, bool *reached_top) {
+/* Whether this process runs under a shell that was given no command or script. The search ends
+ * with the process `top`, and `reached_top` says whether it got there. */
+static bool has_interactive_shell(pid_t top, bool *reached_top) {
     pid_t process = getpid();
     bool found = false;
     for (int generation = 0; generation < MAX_GENERATIONS && process > 0 && process != top;
@@ -210,7 +212,7 @@ static bool in_slurm_shell(void) {
         return false;
     bool reached_task;
     pid_t task = number_or_unset("SLURM_TASK_PID");
-    return gs_ancestry_has_interactive_shell(task, &reached_task) ||
+    return has_interactive_shell(task, &reached_task) ||
            (!reached_task && (task == GS_UNSET || isatty(STDIN_FILENO)));
 }
 
@@ -237,7 +239,7 @@ static size_t find_candidates(const char *wanted, candidate found[COUNT(launcher
         /* A launcher that may give no size may have inherited another's. */
         const char *names[] = {row->rank, row->size_advice ? NULL : row->size, row->local_rank,
                                row->job[0]};
-        found[i].holders = gs_ancestry_count_holders(names, COUNT(names));
+        found[i].holders = count_holders(names, COUNT(names));
     }
     return count;
 }

@@ -58,8 +58,8 @@ void gs_last_call_table_unmap(gs_last_call_table *table) {
     table->slots = NULL;
 }
 
-void gs_last_call_publish(const gs_last_call_table *table, int rank, uint64_t index,
-                          const gs_call *call) {
+static void last_call_publish(const gs_last_call_table *table, int rank, uint64_t index,
+                              const gs_call *call) {
     if (!table->slots)
         return;
     gs_last_call_slot *slot = &table->slots[rank];
@@ -99,16 +99,15 @@ double gs_control_timeout(gs_control *control) {
     return control->timeout_s;
 }
 
-void gs_control_set_interrupt(gs_control *control, gs_interrupt interrupt) {
+void gs_control_set_interrupt(gs_control *control, gs_interrupt *interrupt) {
     control->interrupt = interrupt;
 }
 
 bool gs_control_abort_if_interrupted(gs_control *control) {
-    if (!gs_joining_is_interrupted() &&
-        (gs_on_library_thread() || !gs_interrupt_is_requested(&control->interrupt)))
+    if (gs_on_library_thread() || !gs_interrupt_is_requested(control->interrupt))
         return false;
-    (void)gs_control_fail(control, GRADSYNC_ERR_ABORTED, GS_INTERRUPTED_TEXT,
-                          gs_own_job_rank(control));
+    gradsync_status status = gs_interrupt_error(control->interrupt, gs_own_job_rank(control));
+    (void)gs_control_fail(control, status, "%s", gradsync_last_error());
     return true;
 }
 
@@ -136,22 +135,20 @@ static gradsync_status fail_after_exit(gs_control *control) {
 gradsync_status gs_control_keep_waiting(gs_control *control, gs_wait *wait) {
     gs_control_abort_if_interrupted(control);
     GS_TRY(gs_control_status(control));
-    double now = gs_running_time(), timeout_s = control->timeout_s,
-           exit_heard_at = control->member.exit_heard_at;
+    double now = gs_running_time(), exit_heard_at = control->member.exit_heard_at;
+    wait->timeout_s = control->timeout_s;
     if (wait->started == 0)
         wait->started = now;
     if (exit_heard_at > 0 &&
-        now - fmax(wait->started, exit_heard_at) >= fmin(GS_AFTER_EXIT_S, timeout_s))
+        now - fmax(wait->started, exit_heard_at) >= fmin(GS_AFTER_EXIT_S, wait->timeout_s))
         return fail_after_exit(control);
-    if (now - wait->started >= timeout_s) {
-        gs_failure failure =
-            gs_failure_of(GRADSYNC_ERR_TIMEOUT, "timed out after %g s waiting for ", timeout_s);
+    if (gs_wait_left_s(wait) <= 0) {
+        gs_failure failure = gs_failure_of(GRADSYNC_ERR_TIMEOUT,
+                                           "timed out after %g s waiting for ", wait->timeout_s);
         return gs_failure_raise(control, &failure, true);
     }
-    if (!wait->warned && now - wait->started >= gs_long_wait_s(timeout_s)) {
-        wait->warned = true;
+    if (gs_wait_has_grown_long(wait))
         ask_who_is_awaited(control);
-    }
     return GRADSYNC_OK;
 }
 
@@ -206,7 +203,7 @@ static void record(gs_control *control, const gs_call *call) {
         await_agreement(control, index - CALLS_BETWEEN_REQUESTS) != GRADSYNC_OK)
         return;
     gs_history_put(control->calls.history, index, call, control->calls.hash);
-    gs_last_call_publish(&control->calls.last_calls, control->rank_info.rank, index, call);
+    last_call_publish(&control->calls.last_calls, control->rank_info.rank, index, call);
     if (index % CALLS_BETWEEN_REQUESTS == 0) {
         pthread_mutex_lock(&control->lock);
         request_agreement(control, index);
@@ -227,7 +224,7 @@ void gs_control_add_progress(gs_control *control, uint64_t transfers) {
 
 /* ---- Set-up collectives ---------------------------------------------------------------------- */
 
-/* The set-up collectives. Each begins once all ranks have announced their arrival at it. */
+/* Each begins once all ranks have announced their arrival at it. */
 
 static bool is_released(const gs_control *control) {
     return control->member.hub_status.released >= control->setup.serial;

@@ -11,7 +11,8 @@
 
 /* ---- The poller ------------------------------------------------------------------------------ */
 
-gradsync_status gs_poller_open(gs_poller *poller) {
+/* The poller must be closed afterwards even if this fails. */
+static gradsync_status poller_open(gs_poller *poller) {
     poller->epoll = gs_descriptor_own(epoll_create1(EPOLL_CLOEXEC));
     poller->wakeup = gs_descriptor_own(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     struct epoll_event wake = {.events = EPOLLIN, .data.u64 = GS_TAG_WAKE};
@@ -26,12 +27,14 @@ void gs_poller_wake(const gs_poller *poller) {
     eventfd_write(poller->wakeup, 1);
 }
 
-void gs_poller_close(gs_poller *poller) {
+static void poller_close(gs_poller *poller) {
     gs_descriptor_close(&poller->epoll);
     gs_descriptor_close(&poller->wakeup);
 }
 
 /* ---- The control thread ---------------------------------------------------------------------- */
+
+/* The control thread, which serves this rank's link and, on rank 0, the hub. */
 
 enum {
     EVENTS_AT_ONCE = 256
@@ -93,13 +96,14 @@ static void *serve(void *argument) {
     return NULL;
 }
 
-gradsync_status gs_loop_start(gs_control *control) {
+/* Call both without the lock. The poller must be open. */
+static gradsync_status loop_start(gs_control *control) {
     GS_TRY(gs_thread_start(&control->loop.thread, "gradsync-ctl", serve, control));
     control->loop.has_thread = true;
     return GRADSYNC_OK;
 }
 
-void gs_loop_stop(gs_control *control) {
+static void loop_stop(gs_control *control) {
     pthread_mutex_lock(&control->lock);
     control->loop.must_stop = true;
     gs_poller_wake(&control->loop.poller);
@@ -157,14 +161,14 @@ static gradsync_status start(gs_control *control, const gs_rendezvous *rendezvou
     control->calls.reference = calloc(1, sizeof *control->calls.reference);
     if (!control->calls.history || !control->calls.reference)
         return gs_out_of_memory("the log of calls");
-    GS_TRY(gs_poller_open(&control->loop.poller));
+    GS_TRY(poller_open(&control->loop.poller));
     if (rendezvous->rank == 0) {
         control->terms = calloc((size_t)rendezvous->size, sizeof *control->terms);
         if (!control->terms)
             return gs_out_of_memory("the table of ranks");
         GS_TRY(gs_hub_create(control, rendezvous));
     }
-    return gs_loop_start(control);
+    return loop_start(control);
 }
 
 static void release(gs_control *control) {
@@ -173,9 +177,9 @@ static void release(gs_control *control) {
         if (control->hub)
             gs_hub_close(control->hub);
         gs_link_close(&control->member.uplink);
-        gs_poller_close(&control->loop.poller);
-        gs_notice_close(&control->member.warning);
-        gs_notice_close(&control->failure.notice);
+        poller_close(&control->loop.poller);
+        gs_log_end(control->member.warning);
+        gs_log_end(control->failure.log_line);
         pthread_cond_destroy(&control->changed);
         pthread_mutex_destroy(&control->lock);
     }
@@ -187,7 +191,7 @@ static void release(gs_control *control) {
     free(control);
 }
 
-gradsync_status gs_control_create(const gs_rendezvous *rendezvous, double timeout_s,
+gradsync_status gs_control_create(const gs_rendezvous *rendezvous, const gs_wait *joining,
                                   gs_control **control) {
     *control = NULL;
     gs_control *made = calloc(1, sizeof *made);
@@ -195,7 +199,8 @@ gradsync_status gs_control_create(const gs_rendezvous *rendezvous, double timeou
         return gs_out_of_memory("the control channel");
     made->rank_info = (gs_rank_info){rendezvous->rank, rendezvous->size, rendezvous->local_rank,
                                      .machines = 1, .job_ranks = rendezvous->job_ranks};
-    made->timeout_s = timeout_s;
+    made->timeout_s = joining->timeout_s;
+    made->interrupt = joining->interrupt;
     made->loop.poller = (gs_poller){-1, -1};
     made->member.hub_status.exited_rank = -1;
     pthread_mutex_init(&made->lock, NULL);
@@ -221,7 +226,7 @@ void gs_control_destroy(gs_control *control) {
     gs_failure_flush(control);
     if (control->loop.has_thread && !control->process.is_forked_copy) {
         gs_control_disconnect(control, 0);
-        gs_loop_stop(control);
+        loop_stop(control);
     }
     gs_family_leave(control);
     release(control);

@@ -28,23 +28,10 @@ static inline int gs_job_rank(const gs_rank_info *rank_info, int rank) {
                                                                        : rank;
 }
 
-/* Joining is aborted when gs_joining_is_interrupted(). */
-/* Reads the launcher's variables. With no launcher, or one rank, this is gs_control_alone(). */
-gradsync_status gs_control_from_env(double timeout_s, gs_control **control);
-/* With `this_machine_only`, nothing listens on the network. */
-gradsync_status gs_control_create_id(bool this_machine_only, gradsync_id *id);
-/* Returns the id as if it had been made with `this_machine_only`. A damaged id is left as it is. */
-gradsync_id gs_control_confine_id(const gradsync_id *id);
-gradsync_status gs_control_from_id(const gradsync_id *id, int rank, int size, double timeout_s,
-                                   gs_control **control);
-/* The same for a part, whose messages name each rank by its number in `job_ranks`. */
-gradsync_status gs_control_join_part(const gradsync_id *id, int rank, int size,
-                                     const int *job_ranks, double timeout_s, gs_control **control);
-/* Joins wherever the rendezvous says. */
+/* Joins wherever the rendezvous says. A group of one rank has no socket and no thread, and all
+ * functions here work on it. The interrupt may be NULL, and is not used afterwards. */
 gradsync_status gs_control_join(const struct gs_rendezvous *rendezvous, double timeout_s,
-                                gs_control **control);
-/* Makes a group of one rank, with no socket and no thread. All functions here work on it. */
-gradsync_status gs_control_alone(double timeout_s, gs_control **control);
+                                gs_interrupt *interrupt, gs_control **control);
 const gs_rank_info *gs_control_rank_info(const gs_control *control);
 
 /* Whether this process is a forked child of the one that the group belongs to. The group has then
@@ -57,8 +44,7 @@ void gs_control_leave(gs_control *control);
 /* Leaves if need be, delivers what is still unsent, and frees. Takes at most about a second. */
 void gs_control_destroy(gs_control *control);
 
-/* ---- Related groups: one that has been split, and all of its parts ----------------------------
- */
+/* ---- Related groups: one that has been split, and all of its parts --------------------------- */
 
 /* Makes the group one that parts can be related to. */
 gradsync_status gs_control_found_family(gs_control *control);
@@ -87,6 +73,9 @@ gradsync_status gs_control_status(gs_control *control);
  * second. Each rank logs the first failure once. Only that log line needs memory. */
 gradsync_status gs_control_fail(gs_control *control, gradsync_status status, const char *format,
                                 ...) GS_PRINTF(3);
+/* Proposes a failure that this rank has met, with the thread's last error as its text, unless the
+ * group has failed already. Returns the group's first. Other statuses pass through. */
+gradsync_status gs_control_propagate(gs_control *control, gradsync_status status);
 /* Proposes ABORTED, and is safe in a signal handler. Blocks for at most about a second. */
 void gs_control_abort(gs_control *control, const char *reason);
 /* Proposes the MISMATCH between two ranks' calls. */
@@ -132,21 +121,16 @@ gradsync_status gs_control_confirm(gs_control *control);
 void gs_control_set_timeout(gs_control *control, double timeout_s);
 double gs_control_timeout(gs_control *control);
 
-/* Set it before the group is used. */
-void gs_control_set_interrupt(gs_control *control, gs_interrupt interrupt);
+/* Set it before the group is used. It must outlive the control channel. */
+void gs_control_set_interrupt(gs_control *control, gs_interrupt *interrupt);
 /* For a wait that needs no timeout of its own. On the program's threads it asks the interrupt, and
  * if that says so, aborts the group and returns true. gs_control_keep_waiting() does this too. */
 bool gs_control_abort_if_interrupted(gs_control *control);
 
-/* One wait for other ranks. Start it zeroed, and zero it again whenever it makes progress. */
-typedef struct gs_wait {
-    double started;
-    bool warned;
-} gs_wait;
-
 /* Call this while waiting, at least every 50 ms, from any thread. Returns the group's failure if it
  * has one. Logs one warning that names the awaited ranks when the wait grows long, and at the
- * timeout fails the group with TIMEOUT, naming those ranks and their last calls. */
+ * timeout fails the group with TIMEOUT, naming those ranks and their last calls. The wait takes
+ * the group's timeout, so start it zeroed, and zero it again whenever it makes progress. */
 gradsync_status gs_control_keep_waiting(gs_control *control, gs_wait *wait);
 
 /* ---- Set-up collectives: blocking, and bounded by the timeout -------------------------------- */

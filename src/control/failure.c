@@ -6,38 +6,6 @@
 #include <errno.h>
 #include <stdarg.h>
 
-/* ---- Log lines ------------------------------------------------------------------------------- */
-
-static void *write_line(void *argument) {
-    gs_notice *notice = argument;
-    gs_log(notice->level, notice->rank, "%s", notice->line.text);
-    notice->is_pending = false;
-    return NULL;
-}
-
-void gs_notice_post(gs_notice *notice, gs_log_level level, int rank, const gs_strbuf *line) {
-    if (atomic_exchange(&notice->is_pending, true))
-        return;
-    gs_notice_close(notice);
-    notice->level = level;
-    notice->rank = rank;
-    notice->line = *line;
-    notice->has_thread = gs_thread_create(&notice->thread, write_line, notice) == 0;
-    if (!notice->has_thread)
-        notice->is_pending = false;
-}
-
-void gs_notice_await(const gs_notice *notice) {
-    while (notice->is_pending)
-        gs_sleep(0.0002);
-}
-
-void gs_notice_close(gs_notice *notice) {
-    if (notice->has_thread)
-        pthread_join(notice->thread, NULL);
-    notice->has_thread = false;
-}
-
 /* ---- The text of failures -------------------------------------------------------------------- */
 
 gs_failure gs_failure_mismatch(const gs_rank_info *group, int rank_a, const gs_call *call_a,
@@ -116,8 +84,8 @@ void gs_failure_adopt(gs_control *control, const gs_failure *failure) {
         control->failure.notify(control->failure.notify_context);
     control->report.flags |= GS_REPORT_NOTIFIED;
     gs_heartbeat_send(control);
-    gs_notice_post(&control->failure.notice, GS_LOG_ERROR, gs_own_job_rank(control),
-                   &control->failure.message);
+    control->failure.log_line =
+        gs_log_start(GS_LOG_ERROR, gs_own_job_rank(control), control->failure.message.text);
     control->failure.status = status_here(control, failure);
     pthread_cond_broadcast(&control->changed);
 }
@@ -190,7 +158,7 @@ void gs_failure_flush(gs_control *control) {
         propose_and_await(control, &failure, false);
     }
     if (!gs_on_library_thread())
-        gs_notice_await(&control->failure.notice);
+        gs_log_await(control->failure.log_line);
 }
 
 gradsync_status gs_control_status(gs_control *control) {
@@ -217,6 +185,14 @@ gradsync_status gs_control_fail(gs_control *control, gradsync_status status, con
     gs_vformat(failure.message.text, sizeof failure.message.text, format, arguments);
     va_end(arguments);
     return gs_failure_raise(control, &failure, false);
+}
+
+gradsync_status gs_control_propagate(gs_control *control, gradsync_status status) {
+    if (!gs_is_failure(status))
+        return status;
+    GS_TRY(gs_control_status(control));
+    return gs_control_fail(control, status, "rank %d: %s", gs_own_job_rank(control),
+                           gradsync_last_error());
 }
 
 gradsync_status gs_control_fail_mismatch(gs_control *control, int rank_a, const gs_call *call_a,
@@ -274,7 +250,7 @@ static const double longest_wait_s = GS_HUB_REPLY_S + 0.3;
  * then. The wait is in vain only if the interrupted thread holds the lock. */
 static void await_failure(const gs_control *control) {
     for (double deadline = gs_running_time() + longest_wait_s;
-         (control->failure.status == GRADSYNC_OK || control->failure.notice.is_pending) &&
+         (control->failure.status == GRADSYNC_OK || gs_log_is_pending(control->failure.log_line)) &&
          gs_running_time() < deadline;)
         gs_sleep(0.0002);
 }

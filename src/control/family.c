@@ -1,3 +1,4 @@
+/* Related groups, which share their first failure. */
 #include "control/internal.h"
 
 #include "base/text.h"

@@ -28,31 +28,7 @@ typedef struct gs_poller {
     int epoll, wakeup;
 } gs_poller;
 
-/* The poller must be closed afterwards even if this fails. */
-gradsync_status gs_poller_open(gs_poller *poller);
 void gs_poller_wake(const gs_poller *poller);
-void gs_poller_close(gs_poller *poller);
-
-/* ---- Log lines ------------------------------------------------------------------------------- */
-
-/* A log line that a thread of its own writes, so that a blocked standard error holds up neither the
- * control thread nor the lock. */
-
-/* A notice starts zeroed. */
-typedef struct gs_notice {
-    atomic_bool is_pending; /* for at most as long as gs_log() takes */
-    bool has_thread;
-    pthread_t thread;
-    gs_log_level level;
-    int rank;
-    gs_strbuf line;
-} gs_notice;
-
-/* The line is dropped if the previous one is pending, or if no thread can be started. */
-void gs_notice_post(gs_notice *notice, gs_log_level level, int rank, const gs_strbuf *line);
-/* Any thread may wait, without the lock. */
-void gs_notice_await(const gs_notice *notice);
-void gs_notice_close(gs_notice *notice);
 
 /* ---- The last-call table --------------------------------------------------------------------- */
 
@@ -68,8 +44,6 @@ gradsync_status gs_last_call_table_create(int ranks, int *descriptor);
 gradsync_status gs_last_call_table_map(gs_last_call_table *table, int descriptor, int ranks);
 void gs_last_call_table_unmap(gs_last_call_table *table);
 
-void gs_last_call_publish(const gs_last_call_table *table, int rank, uint64_t index,
-                          const gs_call *call);
 /* Returns the rank's last call, or `reported` if the table has none. */
 gs_call gs_last_call_of(const gs_last_call_table *table, int rank, const gs_call *reported);
 
@@ -117,7 +91,7 @@ typedef struct gs_failure_state {
     _Atomic gradsync_status status;
     gs_strbuf message; /* constant once `status` shows the failure */
     double failed_at;
-    gs_notice notice;
+    gs_log_write *_Atomic log_line;
     gs_proposal proposal;
     double proposed_at;
     bool hub_is_silent; /* the hub did not answer the proposal in time */
@@ -150,7 +124,7 @@ typedef struct gs_member {
     gs_hub_status hub_status;
     bool is_welcome;
     _Atomic double exit_heard_at; /* when the hub said that a rank had exited, or 0 */
-    gs_notice warning;
+    gs_log_write *warning;
     gs_link uplink;
 } gs_member;
 
@@ -189,7 +163,7 @@ struct gs_control {
     gs_setup setup;
     gs_failure_state failure;
     gs_abort_state abort;
-    gs_interrupt interrupt; /* only the thread that is in a call uses it */
+    gs_interrupt *interrupt; /* only the thread that is in a call uses it */
     gs_heartbeat_state report;
     gs_member member;
     gs_loop loop;
@@ -215,20 +189,10 @@ static inline gs_call gs_last_call_of_hub(const gs_control *control) {
 
 /* ---- Creating and destroying ----------------------------------------------------------------- */
 
-/* Creating and destroying a control channel. */
-
 /* With several ranks this starts the thread, and on rank 0 the hub. Other ranks' links are not yet
  * open. */
-gradsync_status gs_control_create(const gs_rendezvous *rendezvous, double timeout_s,
+gradsync_status gs_control_create(const gs_rendezvous *rendezvous, const gs_wait *joining,
                                   gs_control **control);
-
-/* ---- The control thread ---------------------------------------------------------------------- */
-
-/* The control thread, which serves this rank's link and, on rank 0, the hub. */
-
-/* Call both without the lock. The poller must be open. */
-gradsync_status gs_loop_start(gs_control *control);
-void gs_loop_stop(gs_control *control);
 
 /* ---- Leaving --------------------------------------------------------------------------------- */
 
@@ -246,8 +210,6 @@ void gs_control_disconnect(gs_control *control, uint64_t flags);
 void gs_heartbeat_send(gs_control *control);
 /* Whether another rank is waiting for calls that this rank has not reported. */
 bool gs_heartbeat_is_awaited(const gs_control *control);
-/* Whether gs_heartbeat_send() has work that should not wait for the next tick. */
-bool gs_heartbeat_is_urgent(const gs_control *control);
 
 /* ---- Messages from the hub ------------------------------------------------------------------- */
 
@@ -295,8 +257,6 @@ void gs_failure_flush(gs_control *control);
 gs_strbuf gs_describe_silent_hub(const gs_control *control);
 
 /* ---- Calls and waits ------------------------------------------------------------------------- */
-
-/* Logging calls, and waiting for other ranks. */
 
 /* Waits for `is_done`, a failure or the timeout, with the lock released meanwhile. The timeout
  * counts from `started`, or from now if that is 0. */

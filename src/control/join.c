@@ -5,26 +5,20 @@
 #include "control/internal.h"
 #include "net/net.h"
 
+#include <stdlib.h>
 #include <unistd.h>
-
-gradsync_status gs_control_alone(double timeout_s, gs_control **control) {
-    *control = NULL;
-    GS_TRY(gs_fork_list_prepare());
-    return gs_control_create(&(gs_rendezvous){.size = 1}, timeout_s, control);
-}
 
 /* ---- Rank 0: the hub as a gs_connection_owner ------------------------------------------------ */
 
 typedef struct joining_hub {
     const gs_rendezvous *rendezvous;
-    double timeout_s;
-    gs_wait wait;
+    gs_wait *wait;
     gs_control *control; /* NULL until start() has succeeded */
 } joining_hub;
 
 static gradsync_status start(void *context) {
     joining_hub *state = context;
-    return gs_control_create(state->rendezvous, state->timeout_s, &state->control);
+    return gs_control_create(state->rendezvous, state->wait, &state->control);
 }
 
 static gradsync_status attach(void *context, const gs_connection *connection) {
@@ -37,7 +31,7 @@ static gradsync_status attach(void *context, const gs_connection *connection) {
 
 static gradsync_status keep_waiting(void *context) {
     joining_hub *state = context;
-    return gs_control_keep_waiting(state->control, &state->wait);
+    return gs_control_keep_waiting(state->control, state->wait);
 }
 
 static bool has_failed(void *context) {
@@ -65,28 +59,28 @@ static void refuse(int socket, const gs_failure *failure) {
     gs_link_refuse(socket, GS_MESSAGE_FAILURE, failure);
 }
 
-static gradsync_status connect_hub(const gs_rendezvous *rendezvous, gs_deadline deadline,
+static gradsync_status connect_hub(const gs_rendezvous *rendezvous, gs_wait *wait,
                                    gs_control **control) {
-    joining_hub state = {rendezvous, deadline.timeout_s, .wait.started = deadline.started};
+    joining_hub state = {rendezvous, wait, NULL};
     gs_connection_owner owner = {&state, start, attach, keep_waiting, has_failed, fail, refuse};
     gs_roster roster;
-    gradsync_status status = gs_accept_ranks(rendezvous, deadline, &owner, &roster);
+    gradsync_status status = gs_accept_ranks(rendezvous, wait, &owner, &roster);
     *control = state.control;
     GS_TRY(status);
     pthread_mutex_lock(&(*control)->lock);
     gs_hub_welcome((*control)->hub, &roster);
     pthread_mutex_unlock(&(*control)->lock);
-    gs_roster_free(&roster);
+    free(roster.ranks);
     return GRADSYNC_OK;
 }
 
 /* ---- All ranks ------------------------------------------------------------------------------- */
 
-static gradsync_status connect_member(const gs_rendezvous *rendezvous, gs_deadline deadline,
+static gradsync_status connect_member(const gs_rendezvous *rendezvous, gs_wait *wait,
                                       gs_control **control) {
     gs_connection hub;
-    GS_TRY(gs_connect_to_rank0(rendezvous, deadline, &hub));
-    gradsync_status status = gs_control_create(rendezvous, deadline.timeout_s, control);
+    GS_TRY(gs_connect_to_rank0(rendezvous, wait, &hub));
+    gradsync_status status = gs_control_create(rendezvous, wait, control);
     if (status != GRADSYNC_OK) {
         gs_failure failure =
             gs_failure_of(status, "rank %d: %s", gs_named_rank(rendezvous, rendezvous->rank),
@@ -106,87 +100,43 @@ static bool is_welcome(const gs_control *control) {
     return control->member.is_welcome;
 }
 
-static gradsync_status enter_group(const gs_rendezvous *rendezvous, double timeout_s,
+static gradsync_status enter_group(const gs_rendezvous *rendezvous, gs_wait *wait,
                                    gs_control **control) {
-    gs_deadline deadline = {gs_running_time(), timeout_s};
-    GS_TRY(gs_fork_list_prepare());
-    gradsync_status status = rendezvous->rank == 0 ? connect_hub(rendezvous, deadline, control)
-                                                   : connect_member(rendezvous, deadline, control);
+    gradsync_status status = rendezvous->rank == 0 ? connect_hub(rendezvous, wait, control)
+                                                   : connect_member(rendezvous, wait, control);
     if (rendezvous->rank != 0 && gs_is_failure(status))
         gs_log(GS_LOG_ERROR, gs_named_rank(rendezvous, rendezvous->rank), "%s",
                gradsync_last_error());
     GS_TRY(status);
     pthread_mutex_lock(&(*control)->lock);
-    status = gs_wait_until(*control, is_welcome, deadline.started);
+    status = gs_wait_until(*control, is_welcome, wait->started);
     pthread_mutex_unlock(&(*control)->lock);
     return status;
 }
 
-static gradsync_status join(const gs_rendezvous *rendezvous, double timeout_s,
-                            gs_control **control) {
-    if (rendezvous->size == 1)
-        return gs_control_alone(timeout_s, control);
-    gradsync_status status = enter_group(rendezvous, timeout_s, control);
-    if (status != GRADSYNC_OK) {
+/* The groups of a launcher's job all meet at one address, so a process forms them one at a time.
+ * This holds its id meanwhile, which unlike a mutex does not hold up a child that is forked then.
+ */
+static _Atomic pid_t joining_process;
+
+gradsync_status gs_control_join(const gs_rendezvous *rendezvous, double timeout_s,
+                                gs_interrupt *interrupt, gs_control **control) {
+    bool takes_turns = !rendezvous->from_id && rendezvous->size > 1;
+    *control = NULL;
+    GS_TRY(gs_fork_list_prepare());
+    for (; takes_turns && atomic_exchange(&joining_process, getpid()) == getpid(); gs_sleep(0.005))
+        if (gs_interrupt_is_requested(interrupt))
+            return gs_interrupt_error(interrupt, rendezvous->rank);
+    gs_wait wait = gs_wait_start(timeout_s, interrupt);
+    gradsync_status status = rendezvous->size > 1 ? enter_group(rendezvous, &wait, control)
+                                                  : gs_control_create(rendezvous, &wait, control);
+    if (status == GRADSYNC_OK) {
+        (*control)->interrupt = NULL;
+    } else {
         gs_control_destroy(*control);
         *control = NULL;
     }
+    if (takes_turns)
+        joining_process = 0;
     return status;
-}
-
-gradsync_status gs_control_join(const gs_rendezvous *rendezvous, double timeout_s,
-                                gs_control **control) {
-    *control = NULL;
-    GS_TRY(gs_fork_list_prepare());
-    return rendezvous->size > 1 ? join(rendezvous, timeout_s, control)
-                                : gs_control_create(rendezvous, timeout_s, control);
-}
-
-gradsync_status gs_control_from_env(double timeout_s, gs_control **control) {
-    /* A job's groups all meet at one address, so a process forms them one at a time. This holds
-     * its id meanwhile, which unlike a mutex does not hold up a child that is forked then. */
-    static _Atomic pid_t joining_process;
-    gs_rendezvous rendezvous;
-    *control = NULL;
-    GS_TRY(gs_rendezvous_from_env(&rendezvous));
-    for (; atomic_exchange(&joining_process, getpid()) == getpid(); gs_sleep(0.005)) {
-        if (gs_joining_is_interrupted())
-            return gs_error(GRADSYNC_ERR_ABORTED, GS_INTERRUPTED_TEXT, rendezvous.rank);
-    }
-    gradsync_status status = join(&rendezvous, timeout_s, control);
-    joining_process = 0;
-    return status;
-}
-
-gradsync_status gs_control_create_id(bool this_machine_only, gradsync_id *id) {
-    gs_id fields;
-    GS_TRY(gs_id_generate(this_machine_only ? 0 : gs_reserve_port(), &fields));
-    *id = gs_id_encode(&fields);
-    return GRADSYNC_OK;
-}
-
-gradsync_id gs_control_confine_id(const gradsync_id *id) {
-    gs_id fields;
-    if (!gs_id_decode(id, &fields))
-        return *id;
-    return gs_id_encode(&(gs_id){.secret = fields.secret, .machine = fields.machine});
-}
-
-gradsync_status gs_control_from_id(const gradsync_id *id, int rank, int size, double timeout_s,
-                                   gs_control **control) {
-    gs_rendezvous rendezvous;
-    *control = NULL;
-    GS_TRY(gs_rendezvous_from_id(id, rank, size, &rendezvous));
-    return join(&rendezvous, timeout_s, control);
-}
-
-gradsync_status gs_control_join_part(const gradsync_id *id, int rank, int size,
-                                     const int *job_ranks, double timeout_s, gs_control **control) {
-    gs_rendezvous rendezvous;
-    *control = NULL;
-    GS_TRY(gs_rendezvous_from_id(id, rank, size, &rendezvous));
-    rendezvous.job_ranks = job_ranks;
-    if (size == 1)
-        rendezvous.local_rank = 0;
-    return gs_control_join(&rendezvous, timeout_s, control);
 }

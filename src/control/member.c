@@ -19,7 +19,8 @@ static bool is_asked_for_calls(const gs_control *control) {
            control->member.hub_status.fetch_from != control->report.fetched_from;
 }
 
-bool gs_heartbeat_is_urgent(const gs_control *control) {
+/* Whether gs_heartbeat_send() has work that should not wait for the next tick. */
+static bool heartbeat_is_urgent(const gs_control *control) {
     return gs_heartbeat_is_awaited(control) || is_asked_for_calls(control) ||
            control->member.hub_status.status_poll != control->report.sent.status_poll ||
            control->member.uplink.awaits_room;
@@ -131,8 +132,11 @@ static bool handle_chunk(gs_control *control, const gs_message *message) {
 static void warn(gs_control *control, const char *awaited) {
     gs_failure waiting = gs_failure_of(GRADSYNC_OK, "still waiting for %s", awaited);
     gs_strbuf line = gs_family_label(control, &waiting);
-    if (control->report.query_sent_at > 0 && control->failure.status == GRADSYNC_OK)
-        gs_notice_post(&control->member.warning, GS_LOG_WARN, gs_own_job_rank(control), &line);
+    if (control->report.query_sent_at > 0 && control->failure.status == GRADSYNC_OK &&
+        !gs_log_is_pending(control->member.warning)) {
+        gs_log_end(control->member.warning);
+        control->member.warning = gs_log_start(GS_LOG_WARN, gs_own_job_rank(control), line.text);
+    }
     control->report.query_sent_at = 0;
 }
 
@@ -217,6 +221,6 @@ void gs_member_serve(gs_control *control, bool is_tick) {
     if (control->report.query_sent_at > 0 &&
         gs_running_time() > control->report.query_sent_at + GS_HUB_REPLY_S)
         warn(control, gs_describe_silent_hub(control).text);
-    if (is_tick || gs_heartbeat_is_urgent(control))
+    if (is_tick || heartbeat_is_urgent(control))
         gs_heartbeat_send(control);
 }

@@ -1,3 +1,4 @@
+/* What happens to a process's groups when it forks or exits. */
 #include "control/internal.h"
 
 #include "net/net.h"
@@ -31,7 +32,7 @@ static void start_child(void) {
     gs_descriptor_close_all();
     for (gs_control *control = groups; control; control = control->process.next) {
         pthread_mutex_init(&control->lock, NULL);
-        control->failure.notice.is_pending = control->failure.notice.has_thread = false;
+        control->failure.log_line = NULL; /* its thread is not in the child */
         if (control->rank_info.size > 1 || control->failure.quiesce)
             mark_forked_copy(control);
     }

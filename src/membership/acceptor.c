@@ -4,11 +4,7 @@
 #include "net/net.h"
 
 #include <errno.h>
-#include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <sys/un.h>
-#include <unistd.h>
 
 /* ---- Fences ---------------------------------------------------------------------------------- */
 
@@ -17,44 +13,16 @@ typedef struct fence {
     gs_digest proof;
 } fence;
 
-static socklen_t address_of(uint64_t name, struct sockaddr_un *address) {
-    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
-    int length = snprintf(address->sun_path + 1, sizeof address->sun_path - 1,
-                          "gradsync-%u-%016" PRIx64, geteuid(), name);
-    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length);
-}
-
-static int open_socket(void) {
-    return gs_descriptor_own(socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-}
-
-int gs_fence_open_inbox(uint64_t name) {
-    struct sockaddr_un address;
-    socklen_t size = address_of(name, &address);
-    int inbox = open_socket();
-    if (inbox >= 0 && bind(inbox, (const struct sockaddr *)&address, size))
-        gs_descriptor_close(&inbox);
-    return inbox;
-}
-
 static gs_digest proof_of(const gs_agent *agent, const fence *message) {
     return gs_hmac(&agent->key, message, offsetof(fence, proof));
 }
 
-/* Unread datagrams count against the socket that sent them, so each gets a socket of its own. */
-bool gs_fence(const gs_agent *agent, const gs_node *member) {
+/* Returns true once the member, which is on this machine, is dead or will never vote again. */
+static bool send_fence(const gs_agent *agent, const gs_node *member) {
     fence message = {.incarnation = member->incarnation, .generation = agent->view->generation};
     message.proof = proof_of(agent, &message);
-    struct sockaddr_un address;
-    socklen_t size =
-        address_of(gs_agent_local_name(agent, member->seat, member->slot, true), &address);
-    int sender = open_socket();
-    bool is_fenced =
-        sender >= 0 && (sendto(sender, &message, sizeof message, MSG_NOSIGNAL,
-                               (const struct sockaddr *)&address, size) == sizeof message ||
-                        errno == ECONNREFUSED);
-    gs_descriptor_close(&sender);
-    return is_fenced;
+    uint64_t inbox = gs_agent_local_name(agent, member->seat, member->slot, true);
+    return gs_inbox_send(inbox, &message, sizeof message) || errno == ECONNREFUSED;
 }
 
 void gs_fence_read_inbox(gs_agent *agent) {
@@ -96,7 +64,7 @@ static bool fence_neighbours(const gs_agent *agent, const gs_view *proposal) {
         return true;
     for (const gs_node *member = view->members; member < view->members + view->size; member++)
         if (member->machine == agent->machine && gs_view_find(proposal, member->incarnation) < 0 &&
-            !gs_fence(agent, member))
+            !send_fence(agent, member))
             return false;
     return true;
 }
@@ -187,7 +155,8 @@ static gs_paxos_message dispatch(gs_agent *agent, gs_paxos_message *request, boo
     return gs_agent_message(agent, GS_PAXOS_STATUS);
 }
 
-gs_paxos_message gs_answer_request(gs_agent *agent, gs_paxos_message *request) {
+/* Gives a signed reply, whose payload the caller frees. */
+static gs_paxos_message answer(gs_agent *agent, gs_paxos_message *request) {
     bool announces = false;
     pthread_mutex_lock(&agent->lock);
     gs_fence_read_inbox(agent);
@@ -202,92 +171,54 @@ gs_paxos_message gs_answer_request(gs_agent *agent, gs_paxos_message *request) {
 
 /* ---- The server ------------------------------------------------------------------------------ */
 
-enum {
-    LOCAL,
-    NETWORK,
-    WAKE,
-    FIXED
-};
-
-typedef struct connection {
-    gs_paxos_message message; /* the request, and then the reply */
-    uint64_t serial;
-} connection;
-
 typedef struct server {
     gs_agent *agent;
-    struct pollfd sockets[FIXED + GS_SERVER_CONNECTIONS];
-    connection connections[GS_SERVER_CONNECTIONS];
-    int count;
-    uint64_t accepted;
+    gs_listener listener;
+    gs_paxos_message messages[GS_LISTENER_SLOTS]; /* a slot's request, and then its reply */
 } server;
 
-static void drop(server *state, int index) {
-    gs_socket_close(&state->sockets[FIXED + index].fd);
-    free(state->connections[index].message.payload);
-    state->count--;
-    state->sockets[FIXED + index] = state->sockets[FIXED + state->count];
-    state->connections[index] = state->connections[state->count];
+static void clear(gs_paxos_message *message) {
+    free(message->payload);
+    *message = (gs_paxos_message){0};
 }
 
-static void serve(server *state, int index) {
-    struct pollfd *socket = &state->sockets[FIXED + index];
-    gs_paxos_message *message = &state->connections[index].message;
+static void serve(void *context, int slot) {
+    server *state = context;
+    struct pollfd *socket = gs_listener_socket(&state->listener, slot);
+    gs_paxos_message *message = &state->messages[slot];
     int error = 0;
     if (socket->events == POLLIN &&
         !(error = gs_paxos_receive(socket->fd, &state->agent->key, message))) {
-        gs_paxos_message reply = gs_answer_request(state->agent, message);
+        gs_paxos_message reply = answer(state->agent, message);
         free(message->payload);
         *message = reply;
         socket->events = POLLOUT;
     }
     if (!error)
         error = gs_paxos_send(socket->fd, message);
-    if (error != EAGAIN)
-        drop(state, index);
-}
-
-/* An asker whose connection is dropped asks again. */
-static void drop_oldest(server *state) {
-    int oldest = 0;
-    for (int index = 1; index < state->count; index++)
-        if (state->connections[index].serial < state->connections[oldest].serial)
-            oldest = index;
-    drop(state, oldest);
-}
-
-static void accept_one(server *state, int which) {
-    pid_t pid;
-    int socket = gs_accept(state->sockets[which].fd);
-    if (socket < 0 && errno != EAGAIN)
-        gs_sleep(0.01);
-    if (socket < 0 || (which == LOCAL && !gs_socket_is_same_user(socket, &pid))) {
-        gs_socket_close(&socket);
+    if (error == EAGAIN)
         return;
-    }
-    if (state->count == GS_SERVER_CONNECTIONS)
-        drop_oldest(state);
-    state->sockets[FIXED + state->count] = (struct pollfd){.fd = socket, .events = POLLIN};
-    state->connections[state->count] = (connection){.serial = state->accepted++};
-    serve(state, state->count++);
+    gs_socket_close(&socket->fd);
+    clear(message);
+}
+
+static gradsync_status start_serving(void *context, int slot) {
+    clear(&((server *)context)->messages[slot]);
+    serve(context, slot);
+    return GRADSYNC_OK;
 }
 
 void *gs_server_run(void *agent) {
-    server state = {.agent = agent};
-    state.sockets[LOCAL] = (struct pollfd){state.agent->local_listener, POLLIN, 0};
-    state.sockets[NETWORK] = (struct pollfd){state.agent->network_listener, POLLIN, 0};
-    state.sockets[WAKE] = (struct pollfd){state.agent->wake, POLLIN, 0};
-    while (!state.agent->must_stop) {
-        if (poll(state.sockets, (nfds_t)FIXED + state.count, -1) <= 0)
-            continue;
-        for (int index = state.count - 1; index >= 0; index--)
-            if (state.sockets[FIXED + index].revents)
-                serve(&state, index);
-        for (int which = LOCAL; which <= NETWORK; which++)
-            if (state.sockets[which].revents)
-                accept_one(&state, which);
-    }
-    while (state.count > 0)
-        drop(&state, 0);
+    server state = {agent, .listener = {.start = start_serving, .serve = serve, .context = &state}};
+    gs_listener_init(&state.listener);
+    state.listener.sockets[GS_LISTENER_LOCAL].fd = state.agent->local_listener;
+    state.listener.sockets[GS_LISTENER_TCP].fd = state.agent->network_listener;
+    state.listener.sockets[GS_LISTENER_WAKE].fd = state.agent->wake;
+    while (!state.agent->must_stop)
+        if (gs_listener_serve(&state.listener, -1) != GRADSYNC_OK)
+            gs_sleep(0.01);
+    gs_listener_drop_all(&state.listener);
+    for (int slot = 0; slot < GS_LISTENER_SLOTS; slot++)
+        clear(&state.messages[slot]);
     return NULL;
 }

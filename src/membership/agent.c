@@ -135,8 +135,6 @@ void gs_agent_learn(gs_agent *agent, const gs_view *view, gs_presence of_sender)
 
 /* ---- Opening and closing --------------------------------------------------------------------- */
 
-/* Opening and closing an agent, and what its owner tells it. */
-
 enum {
     MAX_AGENTS = 64,
     SPARE_DESCRIPTORS = 768
@@ -174,8 +172,7 @@ static gradsync_status identify(gs_agent *agent) {
 static gradsync_status listen_locally(gs_agent *agent) {
     gs_node *self = &agent->self;
     for (self->slot = 0; self->slot < GS_SLOTS_PER_SEAT; self->slot++) {
-        agent->inbox =
-            gs_fence_open_inbox(gs_agent_local_name(agent, self->seat, self->slot, true));
+        agent->inbox = gs_inbox_open(gs_agent_local_name(agent, self->seat, self->slot, true));
         if (agent->inbox >= 0 && (agent->local_listener = gs_listen_local(gs_agent_local_name(
                                       agent, self->seat, self->slot, false))) >= 0)
             return GRADSYNC_OK;
@@ -214,7 +211,7 @@ static gradsync_status start(gs_agent *agent) {
     GS_TRY(identify(agent));
     GS_TRY(listen_locally(agent));
     /* A coordinator asks every member while it is still rank 0 of the old generation. */
-    gs_descriptor_allow(agent->inbox + 5 * seats + GS_SERVER_CONNECTIONS + SPARE_DESCRIPTORS);
+    gs_descriptor_allow(agent->inbox + 5 * seats + GS_LISTENER_SLOTS + SPARE_DESCRIPTORS);
     if (agent->uses_network)
         GS_TRY(listen_on_network(agent));
     if ((agent->wake = gs_descriptor_own(eventfd(0, EFD_CLOEXEC))) < 0)

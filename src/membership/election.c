@@ -1,6 +1,6 @@
+/* An election: one wait for a new generation, in which attempts are made until one is decided. */
 #include "membership/internal.h"
 
-#include "base/log.h"
 #include "base/portable.h"
 #include "net/net.h"
 
@@ -80,7 +80,7 @@ gradsync_status gs_election_complete_proposal(gs_election *election) {
     proposal->port = 0;
     for (int rank = 0; rank < proposal->size && !proposal->port; rank++)
         if (proposal->members[rank].machine != election->self.machine &&
-            !(proposal->port = gs_reserve_port()))
+            !(proposal->port = gs_free_port(true)))
             return gs_error(GRADSYNC_ERR_SYSTEM, "rank %d cannot find a free port: %s",
                             election->self.seat, strerror(errno));
     return GRADSYNC_OK;
@@ -163,29 +163,18 @@ static void copy_news(gs_election *election) {
     }
 }
 
-static gradsync_status check_time(gs_election *election, double limit_s, bool *warned) {
-    double waited_s = gs_running_time() - election->started;
-    if (waited_s >= limit_s)
-        return gs_error(GRADSYNC_ERR_TIMEOUT, "rank %d timed out after %g s waiting for %s",
-                        election->self.seat, limit_s, election->obstacle.text);
-    if (!*warned && waited_s >= gs_long_wait_s(limit_s)) {
-        gs_log(GS_LOG_WARN, election->self.seat, "still waiting for %s", election->obstacle.text);
-        *warned = true;
-    }
-    return GRADSYNC_OK;
-}
-
 /* Is called, and returns, with the lock. */
 static gradsync_status repeat(gs_election *election, gs_attempt *attempt, bool any_view) {
     gs_agent *agent = election->agent;
-    double limit_s =
-        any_view ? election->timeout_s : fmax(election->timeout_s, shortest_regrouping_s);
+    gs_wait limit = election->wait;
+    if (!any_view)
+        limit.timeout_s = fmax(limit.timeout_s, shortest_regrouping_s);
     gradsync_status status = GRADSYNC_OK;
-    for (bool warned = false;;) {
+    for (;;) {
         gs_fence_read_inbox(agent);
         if (any_view ? agent->view->size > 0
                      : gs_agent_rank(agent) >= 0 && agent->view->generation >= agent->entered)
-            return election->round.interruption;
+            return status == GRADSYNC_ERR_ABORTED ? status : GRADSYNC_OK;
         GS_TRY(status);
         if (has_news(election))
             copy_news(election);
@@ -195,8 +184,7 @@ static gradsync_status repeat(gs_election *election, gs_attempt *attempt, bool a
         election->pause_s = fmin(election->pause_s * 1.5, longest_pause_s);
         status = attempt(election);
         if (status == GRADSYNC_OK)
-            status = gs_round_may_go_on(&election->round) ? check_time(election, limit_s, &warned)
-                                                          : election->round.interruption;
+            status = gs_wait_check(&limit, election->self.seat, election->obstacle.text);
         /* In a large job an attempt takes long, and the others need the time as well. */
         double now = gs_running_time(),
                pause_s = fmax(election->pause_s, fmin(now - attempted_at, 0.1));
@@ -207,17 +195,16 @@ static gradsync_status repeat(gs_election *election, gs_attempt *attempt, bool a
     }
 }
 
-gradsync_status gs_election_hold(gs_agent *agent, const gs_patience *patience, gs_attempt *attempt,
-                                 bool any_view, gs_place *place) {
+gradsync_status gs_election_hold(gs_agent *agent, gs_wait wait, gs_attempt *attempt, bool any_view,
+                                 gs_place *place) {
     int seats = agent->rendezvous.size;
     gs_election election = {.agent = agent,
-                            .started = gs_running_time(),
-                            .timeout_s = patience->timeout_s,
+                            .wait = wait,
                             .view = calloc(1, gs_view_bytes(seats)),
                             .presence = calloc((size_t)seats, sizeof *election.presence),
                             .heard_at = calloc((size_t)seats, sizeof *election.heard_at),
                             .proposal = calloc(1, gs_view_bytes(seats))};
-    gradsync_status status = gs_round_create(agent, patience, &election.round);
+    gradsync_status status = gs_round_create(agent, &election.wait, &election.round);
     if (!election.view || !election.presence || !election.heard_at || !election.proposal)
         status = gs_out_of_memory("the list of members");
     pthread_mutex_lock(&agent->lock);

@@ -143,14 +143,13 @@ typedef struct gs_question {
 /* A list of questions, which is used again and again by one thread. */
 typedef struct gs_round {
     gs_agent *agent;
-    const gs_patience *patience;
+    const gs_wait *wait;
     gs_question *questions;
     struct pollfd *sockets;
     int count, capacity;
-    gradsync_status interruption; /* once this is not OK, nothing more is asked */
 } gs_round;
 
-gradsync_status gs_round_create(gs_agent *agent, const gs_patience *patience, gs_round *round);
+gradsync_status gs_round_create(gs_agent *agent, const gs_wait *wait, gs_round *round);
 void gs_round_destroy(gs_round *round);
 void gs_round_clear(gs_round *round);
 /* Ignores the process if the list is full. */
@@ -162,8 +161,6 @@ void gs_round_add(gs_round *round, const gs_node *process);
 void gs_round_ask(gs_round *round, gs_paxos_kind kind, uint64_t ballot, gs_view *view);
 /* After a poll: passes the view on to those whose replies show that they lack it. */
 void gs_round_update_stale(gs_round *round, gs_view *view);
-/* Asks the owner whether to go on, and returns false if not. */
-bool gs_round_may_go_on(gs_round *round);
 
 /* ---- Fences ---------------------------------------------------------------------------------- */
 
@@ -172,30 +169,13 @@ bool gs_round_may_go_on(gs_round *round);
  * after it has fenced others and before it votes, so of two that fence each other, at most one
  * votes. */
 
-/* Returns the socket, or -1 with errno set. */
-int gs_fence_open_inbox(uint64_t name);
-
-/* These need the lock. */
-/* Returns true once the member, which is on this machine, is dead or will never vote again. */
-bool gs_fence(const gs_agent *agent, const gs_node *member);
-/* Excludes this process if it has been fenced. */
+/* Excludes this process if it has been fenced. It needs the lock. */
 void gs_fence_read_inbox(gs_agent *agent);
 
 /* ---- The acceptor ---------------------------------------------------------------------------- */
 
-/* How a process answers requests: as a voter, as a source of news, and as a door for newcomers. */
-
-/* Gives a signed reply, whose payload the caller frees. Call it without the lock. */
-gs_paxos_message gs_answer_request(gs_agent *agent, gs_paxos_message *request);
-
-/* ---- The server ------------------------------------------------------------------------------ */
-
-/* The thread that answers other processes. It sleeps while nobody asks. One poll() serves all
- * connections, so a silent or garbled one delays no other. */
-
-enum {
-    GS_SERVER_CONNECTIONS = 128
-};
+/* The thread that answers POLL, PREPARE, ACCEPT and LEARN. It also records newcomers' requests to
+ * join, and sleeps while nobody asks. */
 
 /* Runs until the agent's `must_stop` is set and its `wake` is written. */
 void *gs_server_run(void *agent);
@@ -211,9 +191,6 @@ typedef struct gs_search {
     bool has_reached_seat0;
 } gs_search;
 
-/* Polls seat 0 and a few other places where a member might listen, so as to learn its view. */
-gradsync_status gs_search_once(gs_search *search, gs_round *round);
-
 /* A thread's function. A replacement on a machine where no member is left has no address to ask,
  * so the job polls the free seats' last addresses. Takes the agent. */
 void *gs_invite_newcomers(void *argument);
@@ -226,7 +203,7 @@ typedef struct gs_election {
     gs_agent *agent;
     gs_round round;
     gs_search search;
-    double started, timeout_s;
+    gs_wait wait;
     /* Copies of the agent's, which may change at any time. */
     gs_view *view;
     gs_node self;
@@ -246,8 +223,8 @@ typedef struct gs_election {
 typedef gradsync_status gs_attempt(gs_election *election);
 
 /* Repeats `attempt` until this process is in a new generation, or with `any_view` knows of one. */
-gradsync_status gs_election_hold(gs_agent *agent, const gs_patience *patience, gs_attempt *attempt,
-                                 bool any_view, gs_place *place);
+gradsync_status gs_election_hold(gs_agent *agent, gs_wait wait, gs_attempt *attempt, bool any_view,
+                                 gs_place *place);
 
 /* Polls these ranks, and updates their presence. The replies stay in the round. */
 void gs_election_poll(gs_election *election, int first, int end, uint64_t ballot);

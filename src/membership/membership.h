@@ -73,12 +73,6 @@ typedef struct gs_agent_owner {
     void (*announce)(void *context, const gs_node *newcomer);
 } gs_agent_owner;
 
-/* What bounds a call that waits for other processes. */
-typedef struct gs_patience {
-    double timeout_s;
-    gs_interrupt *interrupt; /* may be NULL */
-} gs_patience;
-
 /* A process whose agent has not answered for this long counts as stopped or cut off. */
 static inline double gs_silence_s(double timeout_s) {
     return fmin(fmax(timeout_s / 4, 0.25), 5);
@@ -100,9 +94,9 @@ gradsync_status gs_agent_open(const gs_rendezvous *rendezvous, int min_workers,
 void gs_agent_close(gs_agent *agent);
 
 /* Waits until all ranks have started, or until it finds that the job is already running. */
-gradsync_status gs_agent_find_job(gs_agent *agent, const gs_patience *patience, gs_place *place);
+gradsync_status gs_agent_find_job(gs_agent *agent, gs_wait wait, gs_place *place);
 /* Waits until this process is a member of a generation that it has not been given before. */
-gradsync_status gs_agent_regroup(gs_agent *agent, const gs_patience *patience, gs_place *place);
+gradsync_status gs_agent_regroup(gs_agent *agent, gs_wait wait, gs_place *place);
 
 /* Takes over the text, a line for each item, with which newcomers' are compared. */
 void gs_agent_describe(gs_agent *agent, char *description);

@@ -106,9 +106,9 @@ enum {
     SPARE_QUESTIONS = 64
 };
 
-gradsync_status gs_round_create(gs_agent *agent, const gs_patience *patience, gs_round *round) {
+gradsync_status gs_round_create(gs_agent *agent, const gs_wait *wait, gs_round *round) {
     size_t capacity = 2 * (size_t)agent->rendezvous.size + SPARE_QUESTIONS;
-    *round = (gs_round){agent, patience, calloc(capacity, sizeof *round->questions),
+    *round = (gs_round){agent, wait, calloc(capacity, sizeof *round->questions),
                         calloc(capacity, sizeof *round->sockets), .capacity = (int)capacity};
     return round->questions && round->sockets ? GRADSYNC_OK
                                               : gs_out_of_memory("the list of ranks to ask");
@@ -128,14 +128,6 @@ void gs_round_destroy(gs_round *round) {
 void gs_round_add(gs_round *round, const gs_node *process) {
     if (round->count < round->capacity)
         round->questions[round->count++] = (gs_question){.to = *process};
-}
-
-bool gs_round_may_go_on(gs_round *round) {
-    const gs_patience *patience = round->patience;
-    if (patience->interrupt && gs_interrupt_is_requested(patience->interrupt))
-        round->interruption =
-            gs_error(GRADSYNC_ERR_ABORTED, GS_INTERRUPTED_TEXT, round->agent->rendezvous.rank);
-    return round->interruption == GRADSYNC_OK && !round->agent->must_stop;
 }
 
 /* Returns the socket, or -1 with errno set. */
@@ -221,8 +213,9 @@ void gs_round_ask(gs_round *round, gs_paxos_kind kind, uint64_t ballot, gs_view 
         request.header.generation = view->generation - 1;
     for (int index = 0; index < round->count; index++)
         start(round, index, &request);
-    double deadline = gs_running_time() + gs_silence_s(round->patience->timeout_s) / 2;
-    while (has_open_sockets(round) && gs_running_time() < deadline && gs_round_may_go_on(round) &&
+    gs_wait for_replies =
+        gs_wait_start(gs_silence_s(round->wait->timeout_s) / 2, round->wait->interrupt);
+    while (has_open_sockets(round) && !gs_wait_is_over(&for_replies) && !agent->must_stop &&
            !is_outdated(agent, &request.header)) {
         if (poll(round->sockets, (nfds_t)round->count, SLICE_MS) <= 0)
             continue;

@@ -59,11 +59,12 @@ static gradsync_status vote(gs_election *election, int voters) {
 
 /* A busy rank is waited for much longer than a silent one: it may be evaluating or saving. */
 static int find_awaited_rank(const gs_election *election) {
-    double now = gs_running_time(), silence_s = gs_silence_s(election->timeout_s);
+    double now = gs_running_time(), silence_s = gs_silence_s(election->wait.timeout_s);
     for (int rank = 0; rank < election->view->size; rank++) {
         gs_presence presence = election->presence[rank];
         if ((presence == GS_SILENT && now - election->heard_at[rank] < silence_s) ||
-            (presence == GS_BUSY && now - election->started < election->timeout_s / 2))
+            (presence == GS_BUSY &&
+             gs_wait_elapsed_s(&election->wait) < election->wait.timeout_s / 2))
             return rank;
     }
     return -1;
@@ -141,8 +142,7 @@ static gradsync_status try_to_regroup(gs_election *election) {
     bool follows = has_lower_ready_rank(election);
     set_coordinates(election->agent, !follows);
     /* A follower surveys the group only when it is about to say why it is still waiting. */
-    if (follows &&
-        gs_running_time() - election->started < gs_long_wait_s(election->timeout_s) * 0.9) {
+    if (follows && gs_wait_elapsed_s(&election->wait) < gs_wait_warning_s(&election->wait) * 0.9) {
         election->obstacle = (gs_strbuf){"a lower rank to form the new group"};
         postpone_poll(election, election->rank);
         return GRADSYNC_OK;
@@ -158,6 +158,6 @@ static gradsync_status try_to_regroup(gs_election *election) {
     return GRADSYNC_OK;
 }
 
-gradsync_status gs_agent_regroup(gs_agent *agent, const gs_patience *patience, gs_place *place) {
-    return gs_election_hold(agent, patience, try_to_regroup, false, place);
+gradsync_status gs_agent_regroup(gs_agent *agent, gs_wait wait, gs_place *place) {
+    return gs_election_hold(agent, wait, try_to_regroup, false, place);
 }

@@ -42,9 +42,9 @@ static gradsync_status compare_settings(const gs_agent *agent, const gs_paxos_he
     int seat = agent->rendezvous.rank;
     if (reply->seats != agent->rendezvous.size)
         return gs_error(
-            GRADSYNC_ERR_MISMATCH,
-            "the ranks disagree on the group's size: rank %d has %d, but rank %d has %d",
-            reply->sender.seat, reply->seats, seat, agent->rendezvous.size);
+            GRADSYNC_ERR_MISMATCH, "%s",
+            gs_size_mismatch(reply->sender.seat, reply->seats, seat, agent->rendezvous.size)
+                .message.text);
     if (reply->min_workers != agent->min_workers)
         return gs_error(GRADSYNC_ERR_MISMATCH,
                         "the ranks disagree on min_workers: rank %d has %d, but rank %d has %d",
@@ -52,7 +52,8 @@ static gradsync_status compare_settings(const gs_agent *agent, const gs_paxos_he
     return GRADSYNC_OK;
 }
 
-gradsync_status gs_search_once(gs_search *search, gs_round *round) {
+/* Polls seat 0 and a few other places where a member might listen, so as to learn its view. */
+static gradsync_status search_once(gs_search *search, gs_round *round) {
     const gs_agent *agent = round->agent;
     int seats = agent->rendezvous.size;
     gs_round_clear(round);
@@ -91,11 +92,11 @@ static void add_free_seats(gs_round *round, gs_resolver *resolver) {
 
 void *gs_invite_newcomers(void *argument) {
     gs_agent *agent = argument;
-    gs_patience patience = {.timeout_s = invitation_timeout_s};
+    gs_wait wait = {.timeout_s = invitation_timeout_s};
     gs_resolver resolver = {0};
     gs_round round;
     gs_view *view = malloc(gs_view_bytes(agent->rendezvous.size));
-    bool can_invite = gs_round_create(agent, &patience, &round) == GRADSYNC_OK && view;
+    bool can_invite = gs_round_create(agent, &wait, &round) == GRADSYNC_OK && view;
     pthread_mutex_lock(&agent->lock);
     while (can_invite && !agent->must_stop) {
         bool invites = agent->presence != GS_DEAD &&
@@ -171,15 +172,15 @@ gradsync_status gs_apply(gs_election *election) {
         return GRADSYNC_OK;
     }
     /* The job may live on in members of which this process has not heard. */
-    if (gs_running_time() - election->view_since < gs_silence_s(election->timeout_s))
-        return gs_search_once(&election->search, &election->round);
+    if (gs_running_time() - election->view_since < gs_silence_s(election->wait.timeout_s))
+        return search_once(&election->search, &election->round);
     return gs_error(GRADSYNC_ERR_PEER, "rank %d cannot join: %sthe job has ended", self->seat,
                     history);
 }
 
 /* ---- The first generation -------------------------------------------------------------------- */
 
-/* The first generation. Seat 0 makes it once every seat has a process that knows of no job. */
+/* Seat 0 makes it once every seat has a process that knows of no job. */
 
 enum {
     MAX_NAMED = 8
@@ -225,7 +226,7 @@ static gradsync_status try_to_found(gs_election *election) {
 
 static gradsync_status try_to_start(gs_election *election) {
     const gs_rendezvous *rendezvous = &election->agent->rendezvous;
-    GS_TRY(gs_search_once(&election->search, &election->round));
+    GS_TRY(search_once(&election->search, &election->round));
     election->obstacle.text[0] = '\0';
     if (election->self.seat == 0 && election->self.slot == 0)
         GS_TRY(try_to_found(election));
@@ -243,6 +244,6 @@ static gradsync_status try_to_start(gs_election *election) {
     return GRADSYNC_OK;
 }
 
-gradsync_status gs_agent_find_job(gs_agent *agent, const gs_patience *patience, gs_place *place) {
-    return gs_election_hold(agent, patience, try_to_start, true, place);
+gradsync_status gs_agent_find_job(gs_agent *agent, gs_wait wait, gs_place *place) {
+    return gs_election_hold(agent, wait, try_to_start, true, place);
 }

@@ -151,15 +151,14 @@ uint64_t gs_machine_id(void) {
 static const double retry_s = 0.25, refresh_s = 2;
 
 typedef struct gs_lookup {
-    pthread_t thread;
-    atomic_bool is_released; /* by the thread or its owner; the second to release it frees it */
+    gs_task task;
     char name[GS_HOST_SIZE];
     int error;
     gs_addresses addresses;
 } gs_lookup;
 
-static void *look_up(void *argument) {
-    gs_lookup *lookup = argument;
+static void look_up(gs_task *task) {
+    gs_lookup *lookup = (gs_lookup *)task;
     struct addrinfo *found, hints = {.ai_family = AF_UNSPEC, .ai_socktype = SOCK_STREAM};
     lookup->error = getaddrinfo(lookup->name, NULL, &hints, &found);
     if (!lookup->error) {
@@ -167,9 +166,6 @@ static void *look_up(void *argument) {
             gs_addresses_add(&lookup->addresses, item->ai_addr);
         freeaddrinfo(found);
     }
-    if (atomic_exchange(&lookup->is_released, true))
-        free(lookup);
-    return NULL;
 }
 
 static gradsync_status start(gs_resolver *resolver) {
@@ -177,11 +173,7 @@ static gradsync_status start(gs_resolver *resolver) {
     if (!lookup)
         return gs_out_of_memory("a name look-up");
     snprintf(lookup->name, sizeof lookup->name, "%s", resolver->name);
-    gradsync_status status = gs_thread_start(&lookup->thread, "gradsync-names", look_up, lookup);
-    if (status != GRADSYNC_OK) {
-        free(lookup);
-        return status;
-    }
+    GS_TRY(gs_task_start(&lookup->task, "gradsync-names", look_up));
     resolver->lookup = lookup;
     if (!resolver->problem)
         resolver->problem = "the name server has not answered";
@@ -197,7 +189,7 @@ gradsync_status gs_resolver_update(gs_resolver *resolver) {
     const gs_lookup *lookup = resolver->lookup;
     if (!lookup)
         return gs_now() < resolver->next_lookup ? GRADSYNC_OK : start(resolver);
-    if (!lookup->is_released)
+    if (!lookup->task.is_done)
         return GRADSYNC_OK;
     if (lookup->error)
         resolver->problem = gai_strerror(lookup->error);
@@ -209,15 +201,6 @@ gradsync_status gs_resolver_update(gs_resolver *resolver) {
 }
 
 void gs_resolver_end(gs_resolver *resolver) {
-    gs_lookup *lookup = resolver->lookup;
-    if (!lookup)
-        return;
+    gs_task_release((gs_task *)resolver->lookup);
     resolver->lookup = NULL;
-    pthread_t thread = lookup->thread;
-    if (atomic_exchange(&lookup->is_released, true)) {
-        pthread_join(thread, NULL);
-        free(lookup);
-    } else {
-        pthread_detach(thread);
-    }
 }

@@ -2,7 +2,7 @@
 #ifndef GRADSYNC_NET_NET_H
 #define GRADSYNC_NET_NET_H
 
-#include "base/error.h"
+#include "base/wait.h"
 
 #include <netinet/in.h>
 #include <poll.h>
@@ -28,8 +28,6 @@ void gs_descriptor_reserve_standard(void);
 bool gs_descriptor_allow(int count);
 
 /* ---- Addresses ------------------------------------------------------------------------------- */
-
-/* Network addresses, and this machine's identity. */
 
 enum {
     GS_MAX_ADDRESSES = 32,
@@ -85,26 +83,30 @@ void gs_resolver_end(gs_resolver *resolver);
 
 /* ---- Sockets --------------------------------------------------------------------------------- */
 
-/* Non-blocking stream sockets. Calls that fail leave the reason in errno. A deadline is a
- * gs_running_time(), and counts as passed once joining is interrupted. */
+/* Non-blocking stream sockets. Calls that fail leave the reason in errno. A wait that is over
+ * gives ETIMEDOUT, and so does NULL if the call would have to wait. */
 
 /* Local sockets lie in the abstract namespace: they leave no file, and vanish with their owner. */
 int gs_listen_local(uint64_t name);
 int gs_connect_local(uint64_t name);
+/* An inbox is a local datagram socket, which receives even while its process is stopped. */
+int gs_inbox_open(uint64_t name);
+bool gs_inbox_send(uint64_t name, const void *data, size_t size);
 /* Whether the other end of a local socket belongs to this user. `pid` is 0 if it is not visible. */
 bool gs_socket_is_same_user(int socket, pid_t *pid);
 
 /* Listens on every address, IPv6 and IPv4. Port 0 is replaced by a free port. */
 int gs_listen_network(uint16_t *port);
-/* Returns a free port that the kernel will not assign to others for about a minute, or 0. */
-uint16_t gs_reserve_port(void);
+/* Returns a free port, or 0. For about a minute the kernel assigns a reserved one to nobody, and
+ * only a socket with SO_REUSEADDR can take it. */
+uint16_t gs_free_port(bool reserves);
 int gs_accept(int listener);
 /* Also ends the connection for any process that inherited it. */
 void gs_socket_close(int *socket);
 
-/* These move the whole size by the deadline, or fail. The end of the stream gives ECONNRESET. */
-bool gs_socket_send(int socket, const void *data, size_t size, double deadline);
-bool gs_socket_receive(int socket, void *data, size_t size, double deadline);
+/* These move the whole size or fail. The end of the stream gives ECONNRESET. */
+bool gs_socket_send(int socket, const void *data, size_t size, const gs_wait *wait);
+bool gs_socket_receive(int socket, void *data, size_t size, const gs_wait *wait);
 
 /* Connects to several addresses at once, so that a dead one delays no other. */
 typedef struct gs_race {
@@ -116,7 +118,47 @@ typedef struct gs_race {
 void gs_race_start(gs_race *race, const gs_addresses *addresses, uint16_t port, short events);
 /* Hands over the next socket that has the events, and its index. Returns -1 if none does in
  * time. */
-int gs_race_next(gs_race *race, double deadline, int *index);
+int gs_race_next(gs_race *race, const gs_wait *wait, int *index);
 void gs_race_end(gs_race *race);
+
+/* ---- The accept loop ------------------------------------------------------------------------- */
+
+/* Listening sockets, and the connections that they have accepted. One poll() serves them all, so a
+ * silent or garbled one delays no other. Local connections of other users are turned away, and the
+ * oldest connection is dropped when there is no room. Nothing here allocates. */
+
+enum {
+    GS_LISTENER_LOCAL,
+    GS_LISTENER_TCP,
+    GS_LISTENER_WAKE, /* a descriptor that only ends the pause */
+    GS_LISTENER_FIXED,
+    GS_LISTENER_SLOTS = 128
+};
+
+typedef struct gs_listener {
+    /* The owner sets the fixed ones that it has, and the listener closes none of those. */
+    struct pollfd sockets[GS_LISTENER_FIXED + GS_LISTENER_SLOTS];
+    struct gs_accepted {
+        bool is_local;
+        pid_t pid; /* as gs_socket_is_same_user() gives it */
+        double since;
+    } accepted[GS_LISTENER_SLOTS];
+    /* `start` runs for a new connection, and `serve` when it has its events, which are POLLIN at
+     * first. Either frees the slot by setting its descriptor to -1. */
+    gradsync_status (*start)(void *context, int slot);
+    void (*serve)(void *context, int slot);
+    void *context;
+} gs_listener;
+
+static inline struct pollfd *gs_listener_socket(gs_listener *listener, int slot) {
+    return &listener->sockets[GS_LISTENER_FIXED + slot];
+}
+
+/* Sets every descriptor to -1. */
+void gs_listener_init(gs_listener *listener);
+/* Serves what happens within the pause, which may be -1. Fails as `start` does, or if it can get no
+ * descriptor and has none to give up. */
+gradsync_status gs_listener_serve(gs_listener *listener, int pause_ms);
+void gs_listener_drop_all(gs_listener *listener);
 
 #endif

@@ -90,7 +90,7 @@ static void set_option(int socket, int level, int option, int value) {
 
 static int open_socket(int family) {
     int opened = gs_descriptor_own(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-    if (opened < 0 || family == AF_UNIX)
+    if (opened < 0)
         return opened;
     /* A restarted job must get its port back while the old connections linger. */
     set_option(opened, SOL_SOCKET, SO_REUSEADDR, 1);
@@ -106,26 +106,48 @@ static int keep_if(int socket, bool worked) {
     return socket;
 }
 
-static int open_local(uint64_t name, bool listening) {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    int length = snprintf(address.sun_path + 1, sizeof address.sun_path - 1,
+typedef struct local_address {
+    union {
+        struct sockaddr any;
+        struct sockaddr_un local;
+    };
+    socklen_t size;
+} local_address;
+
+static local_address address_of(uint64_t name) {
+    local_address address = {.local.sun_family = AF_UNIX};
+    int length = snprintf(address.local.sun_path + 1, sizeof address.local.sun_path - 1,
                           "gradsync-%u-%016" PRIx64, geteuid(), name);
-    socklen_t size = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length);
-    const struct sockaddr *any = (const struct sockaddr *)&address;
-    int opened = open_socket(AF_UNIX);
-    if (opened < 0)
-        return -1;
-    if (listening)
-        return keep_if(opened, !bind(opened, any, size) && !listen(opened, GRADSYNC_MAX_RANKS));
-    return keep_if(opened, !connect(opened, any, size));
+    address.size = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length);
+    return address;
+}
+
+static int open_local(uint64_t name, int type, bool binds) {
+    local_address address = address_of(name);
+    int opened = gs_descriptor_own(socket(AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    return keep_if(opened, opened >= 0 && !(binds ? bind(opened, &address.any, address.size)
+                                                  : connect(opened, &address.any, address.size)));
 }
 
 int gs_listen_local(uint64_t name) {
-    return open_local(name, true);
+    int bound = open_local(name, SOCK_STREAM, true);
+    return keep_if(bound, bound >= 0 && !listen(bound, GRADSYNC_MAX_RANKS));
 }
 
 int gs_connect_local(uint64_t name) {
-    return open_local(name, false);
+    return open_local(name, SOCK_STREAM, false);
+}
+
+int gs_inbox_open(uint64_t name) {
+    return open_local(name, SOCK_DGRAM, true);
+}
+
+/* Unread datagrams count against the socket that sent them, so each gets a socket of its own. */
+bool gs_inbox_send(uint64_t name, const void *data, size_t size) {
+    int sender = open_local(name, SOCK_DGRAM, false);
+    bool is_sent = sender >= 0 && send(sender, data, size, MSG_NOSIGNAL) == (ssize_t)size;
+    gs_descriptor_close(&sender);
+    return is_sent;
 }
 
 bool gs_socket_is_same_user(int socket, pid_t *pid) {
@@ -153,13 +175,13 @@ int gs_listen_network(uint16_t *port) {
     return keep_if(bound, bound >= 0 && !listen(bound, GRADSYNC_MAX_RANKS));
 }
 
-static bool await(struct pollfd *sockets, int count, double deadline) {
+static bool await(struct pollfd *sockets, int count, const gs_wait *wait) {
     for (;;) {
-        double left = deadline - gs_running_time();
+        double left = wait ? gs_wait_left_s(wait) : 0;
         int pause_ms = (int)ceil(fmax(0, fmin(left, GS_CLOCK_READING_S)) * 1000);
         if (poll(sockets, (nfds_t)count, pause_ms) > 0)
             return true;
-        if (left <= 0 || gs_joining_is_interrupted()) {
+        if (left <= 0 || gs_wait_is_over(wait)) {
             errno = ETIMEDOUT;
             return false;
         }
@@ -168,7 +190,7 @@ static bool await(struct pollfd *sockets, int count, double deadline) {
 
 /* A socket that connects to itself and closes leaves its port in TIME_WAIT. That keeps automatic
  * choices off the port and lets SO_REUSEADDR bind it, with no descriptor to hold meanwhile. */
-uint16_t gs_reserve_port(void) {
+uint16_t gs_free_port(bool reserves) {
     uint16_t port = 0;
     int bound = bind_wildcard(AF_INET, &port);
     if (bound < 0)
@@ -176,8 +198,9 @@ uint16_t gs_reserve_port(void) {
     gs_address self;
     gs_address_parse("localhost", &self);
     self = gs_address_with_port(self, port);
-    if (connect(bound, &self.any, gs_address_size(&self)) && errno == EINPROGRESS)
-        await(&(struct pollfd){.fd = bound, .events = POLLOUT}, 1, gs_running_time() + 0.1);
+    gs_wait wait = gs_wait_start(0.1, NULL);
+    if (reserves && connect(bound, &self.any, gs_address_size(&self)) && errno == EINPROGRESS)
+        await(&(struct pollfd){.fd = bound, .events = POLLOUT}, 1, &wait);
     gs_descriptor_close(&bound);
     return port;
 }
@@ -194,7 +217,7 @@ void gs_socket_close(int *socket) {
     errno = error;
 }
 
-static bool transfer(struct pollfd *socket, char *data, size_t size, double deadline) {
+static bool transfer(struct pollfd *socket, char *data, size_t size, const gs_wait *wait) {
     while (size > 0) {
         ssize_t moved = socket->events == POLLIN ? recv(socket->fd, data, size, 0)
                                                  : send(socket->fd, data, size, MSG_NOSIGNAL);
@@ -204,20 +227,19 @@ static bool transfer(struct pollfd *socket, char *data, size_t size, double dead
         } else if (moved == 0) {
             errno = ECONNRESET;
             return false;
-        } else if ((errno != EAGAIN && errno != EINTR) || !await(socket, 1, deadline)) {
+        } else if ((errno != EAGAIN && errno != EINTR) || !await(socket, 1, wait)) {
             return false;
         }
     }
     return true;
 }
 
-bool gs_socket_send(int socket, const void *data, size_t size, double deadline) {
-    return transfer(&(struct pollfd){.fd = socket, .events = POLLOUT}, (char *)data, size,
-                    deadline);
+bool gs_socket_send(int socket, const void *data, size_t size, const gs_wait *wait) {
+    return transfer(&(struct pollfd){.fd = socket, .events = POLLOUT}, (char *)data, size, wait);
 }
 
-bool gs_socket_receive(int socket, void *data, size_t size, double deadline) {
-    return transfer(&(struct pollfd){.fd = socket, .events = POLLIN}, data, size, deadline);
+bool gs_socket_receive(int socket, void *data, size_t size, const gs_wait *wait) {
+    return transfer(&(struct pollfd){.fd = socket, .events = POLLIN}, data, size, wait);
 }
 
 void gs_race_start(gs_race *race, const gs_addresses *addresses, uint16_t port, short events) {
@@ -240,8 +262,8 @@ static bool has_open_sockets(const gs_race *race) {
     return false;
 }
 
-int gs_race_next(gs_race *race, double deadline, int *index) {
-    while (has_open_sockets(race) && await(race->sockets, race->count, deadline)) {
+int gs_race_next(gs_race *race, const gs_wait *wait, int *index) {
+    while (has_open_sockets(race) && await(race->sockets, race->count, wait)) {
         for (int i = 0; i < race->count; i++) {
             int candidate = race->sockets[i].fd;
             if (!race->sockets[i].revents)

@@ -1,3 +1,4 @@
+/* The part of JSON that a safetensors header uses. */
 #include "safetensors/safetensors.h"
 
 #include "base/text.h"

@@ -83,8 +83,6 @@ gs_shape gs_file_tensor_shape(const gs_file_tensor *tensor);
 
 /* ---- Writing --------------------------------------------------------------------------------- */
 
-/* Writes the header of a checkpoint. */
-
 /* Where a tensor's bytes lie in the file's data, and what they add up to. */
 typedef struct gs_placement {
     size_t begin;

@@ -16,8 +16,23 @@ static const double hang_s = 60;
 
 job the_job;
 
+gradsync_status join_from_id(const gradsync_id *id, int rank, int size, double timeout_s,
+                             gs_control **control) {
+    gs_rendezvous rendezvous;
+    *control = NULL;
+    GS_TRY(gs_rendezvous_from_id(id, rank, size, &rendezvous));
+    return gs_control_join(&rendezvous, timeout_s, NULL, control);
+}
+
+gradsync_status join_from_env(double timeout_s, gs_control **control) {
+    gs_rendezvous rendezvous;
+    *control = NULL;
+    GS_TRY(gs_rendezvous_from_env(&rendezvous));
+    return gs_control_join(&rendezvous, timeout_s, NULL, control);
+}
+
 static gradsync_status join_by_id(int index, gs_control **control) {
-    return gs_control_from_id(&the_job.id, index, the_job.size, the_job.timeout_s, control);
+    return join_from_id(&the_job.id, index, the_job.size, the_job.timeout_s, control);
 }
 
 void job_prepare(job plan) {
@@ -25,7 +40,7 @@ void job_prepare(job plan) {
     the_job.timeout_s = plan.timeout_s ? plan.timeout_s : 20;
     the_job.join = plan.join ? plan.join : join_by_id;
     the_job.shared = shared_memory(sizeof *the_job.shared);
-    cr_assert_eq(gs_control_create_id(true, &the_job.id), GRADSYNC_OK);
+    cr_assert_eq(gs_id_create(true, &the_job.id), GRADSYNC_OK);
     clear_launcher_variables();
     mark_time();
 }

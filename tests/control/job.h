@@ -3,6 +3,7 @@
 #define GRADSYNC_TESTS_CONTROL_JOB_H
 
 #include "base/system.h"
+#include "bootstrap/bootstrap.h"
 #include "control/control.h"
 #include "harness/processes.h"
 
@@ -42,6 +43,10 @@ typedef struct job {
 
 /* Criterion gives each test a process of its own, so there is one. */
 extern job the_job;
+
+gradsync_status join_from_id(const gradsync_id *id, int rank, int size, double timeout_s,
+                             gs_control **control);
+gradsync_status join_from_env(double timeout_s, gs_control **control);
 
 void job_prepare(job plan);
 void job_spawn(int index);

@@ -7,8 +7,8 @@
 uint16_t ports[2];
 
 void choose_ports(void) {
-    ports[0] = gs_reserve_port();
-    ports[1] = gs_reserve_port();
+    ports[0] = gs_free_port(true);
+    ports[1] = gs_free_port(true);
     mock.addresses = "127.0.0.1";
 }
 

@@ -251,7 +251,7 @@ static gradsync_status fail_while_the_hubs_log_is_full(gs_control *control, int 
     while (control->failure.status == GRADSYNC_OK)
         gs_sleep(0.001);
     gs_control_await_notified(control);
-    REQUIRE(control->failure.notice.is_pending);
+    REQUIRE(gs_log_is_pending(control->failure.log_line));
     return gs_control_status(control);
 }
 

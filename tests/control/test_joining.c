@@ -23,7 +23,7 @@ static uint16_t port;
 static gradsync_status join_as(int rank, int size, gs_control **control) {
     set_variables("RANK=%d WORLD_SIZE=%d LOCAL_RANK=%d MASTER_ADDR=node0 MASTER_PORT=%d", rank,
                   size, rank, port);
-    return gs_control_from_env(the_job.timeout_s, control);
+    return join_from_env(the_job.timeout_s, control);
 }
 
 static gradsync_status join_by_hand(int index, gs_control **control) {
@@ -31,7 +31,7 @@ static gradsync_status join_by_hand(int index, gs_control **control) {
 }
 
 static void choose_port(void) {
-    port = gs_reserve_port();
+    port = gs_free_port(true);
     mock.addresses = "127.0.1.1";
 }
 
@@ -117,7 +117,7 @@ static gradsync_status join_short_of_memory(int index, gs_control **control) {
     int before = count_descriptors();
     mock.allocations = 0;
     mock.failing_allocation = index == short_rank ? failing_allocation : 0;
-    gradsync_status status = gs_control_from_id(&the_job.id, index, the_job.size, 20, control);
+    gradsync_status status = join_from_id(&the_job.id, index, the_job.size, 20, control);
     REQUIRE(status == GRADSYNC_OK || (!*control && count_descriptors() == before));
     return status;
 }
@@ -141,7 +141,7 @@ static gradsync_status form_more_groups(gs_control *first, int rank) {
     int before = count_descriptors();
     for (int round = 0; round < 10; round++) {
         gs_control *next;
-        gradsync_status status = gs_control_from_env(20, &next);
+        gradsync_status status = join_from_env(20, &next);
         REQUIRE(status == GRADSYNC_OK);
         if (rank == round % 3)
             gs_control_fail(next, GRADSYNC_ERR_ABORTED, "round %d", round);
@@ -199,14 +199,13 @@ Test(joining, a_low_descriptor_limit_is_raised_or_named) {
 Test(joining, bad_ids_ranks_and_sizes_are_refused_at_once) {
     gradsync_id id, damaged = {0};
     gs_control *control;
-    cr_assert_eq(gs_control_create_id(true, &id), GRADSYNC_OK);
-    cr_expect_eq(gs_control_from_id(&damaged, 0, 2, 60, &control), GRADSYNC_ERR_ARGUMENT);
-    cr_expect_eq(gs_control_from_id(&id, 2, 2, 60, &control), GRADSYNC_ERR_ARGUMENT);
-    cr_expect_eq(gs_control_from_id(&id, -1, 2, 60, &control), GRADSYNC_ERR_ARGUMENT);
-    cr_expect_eq(gs_control_from_id(&id, 0, GRADSYNC_MAX_RANKS + 1, 60, &control),
-                 GRADSYNC_ERR_ARGUMENT);
+    cr_assert_eq(gs_id_create(true, &id), GRADSYNC_OK);
+    cr_expect_eq(join_from_id(&damaged, 0, 2, 60, &control), GRADSYNC_ERR_ARGUMENT);
+    cr_expect_eq(join_from_id(&id, 2, 2, 60, &control), GRADSYNC_ERR_ARGUMENT);
+    cr_expect_eq(join_from_id(&id, -1, 2, 60, &control), GRADSYNC_ERR_ARGUMENT);
+    cr_expect_eq(join_from_id(&id, 0, GRADSYNC_MAX_RANKS + 1, 60, &control), GRADSYNC_ERR_ARGUMENT);
     mock.machine = 1;
-    cr_expect_eq(gs_control_from_id(&id, 1, 2, 60, &control), GRADSYNC_ERR_ARGUMENT);
+    cr_expect_eq(join_from_id(&id, 1, 2, 60, &control), GRADSYNC_ERR_ARGUMENT);
     expect_text(gradsync_last_error(), "rank 1 must run on the machine");
 }
 
@@ -227,7 +226,7 @@ static gradsync_status join_after_another_user(int index, gs_control **control) 
     if (index == 1)
         await_end_of(2);
     if (index < 2)
-        return gs_control_from_id(&the_job.id, index, 2, 20, control);
+        return join_from_id(&the_job.id, index, 2, 20, control);
     struct sockaddr_un address;
     socklen_t size;
     int stranger = open_as_other_user(&address, &size);
@@ -241,7 +240,7 @@ static gradsync_status join_after_another_user(int index, gs_control **control) 
 static gradsync_status join_where_another_user_listens(int index, gs_control **control) {
     if (index < 2) {
         await_stage(1);
-        return gs_control_from_id(&the_job.id, index, 2, 0.2, control);
+        return join_from_id(&the_job.id, index, 2, 0.2, control);
     }
     struct sockaddr_un address;
     socklen_t size;

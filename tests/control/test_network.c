@@ -23,11 +23,11 @@ static void set_up_rank(int index) {
 
 static gradsync_status join_across(int index, gs_control **control) {
     set_up_rank(index);
-    return gs_control_from_env(the_job.timeout_s, control);
+    return join_from_env(the_job.timeout_s, control);
 }
 
 static void choose_port(void) {
-    port = gs_reserve_port();
+    port = gs_free_port(true);
     mock.addresses = "127.0.0.1";
 }
 
@@ -60,7 +60,7 @@ static gradsync_status join_across_by_id(int index, gs_control **control) {
     gs_addresses_add(&id.addresses, &loopback.any);
     gradsync_id bytes = gs_id_encode(&id);
     mock.machine = index % 2;
-    return gs_control_from_id(&bytes, index, the_job.size, the_job.timeout_s, control);
+    return join_from_id(&bytes, index, the_job.size, the_job.timeout_s, control);
 }
 
 Test(network, an_id_leads_there_too) {
@@ -128,7 +128,8 @@ static gradsync_status join_and_send_too_much(int index, gs_control **control) {
     gs_connection hub;
     set_up_rank(index);
     GS_TRY(gs_rendezvous_from_env(&rendezvous));
-    GS_TRY(gs_connect_to_rank0(&rendezvous, (gs_deadline){gs_running_time(), 20}, &hub));
+    GS_TRY(gs_connect_to_rank0(&rendezvous,
+                               &(gs_wait){.started = gs_running_time(), .timeout_s = 20}, &hub));
     uint32_t header[] = {GS_MESSAGE_REPORT, UINT32_MAX};
     REQUIRE(gs_socket_send(hub.socket, header, sizeof header, 0));
     await_end_of(0);

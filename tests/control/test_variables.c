@@ -220,13 +220,13 @@ static gradsync_status join_as_container(int index, gs_control **control) {
     mock.addresses = "127.0.0.1";
     set_variables("RANK=%d WORLD_SIZE=2 MASTER_ADDR=%s MASTER_PORT=%d " TOKEN "%s", index,
                   addresses[index], port, more_variables);
-    return gs_control_from_env(the_job.timeout_s, control);
+    return join_from_env(the_job.timeout_s, control);
 }
 
 static void run_containers(const char *first, const char *second, double timeout_s) {
     addresses[0] = first;
     addresses[1] = second;
-    port = port ? port : gs_reserve_port();
+    port = port ? port : gs_free_port(true);
     job_run((job){.size = 2, .timeout_s = timeout_s, .join = join_as_container});
 }
 
@@ -248,7 +248,7 @@ Test(variables, gradsync_port_leaves_master_port_to_another_program) {
     run_containers("head.test", "head.test", 0.5);
     expect_failure(0, GRADSYNC_ERR_SYSTEM, 2, "set GRADSYNC_PORT");
     expect_failure(1, GRADSYNC_ERR_TIMEOUT, 2, "set GRADSYNC_PORT");
-    snprintf(own_port, sizeof own_port, "GRADSYNC_PORT=%d", gs_reserve_port());
+    snprintf(own_port, sizeof own_port, "GRADSYNC_PORT=%d", gs_free_port(true));
     more_variables = own_port;
     run_containers("head.test", "head.test", 20);
     expect_success();

@@ -1,6 +1,7 @@
 /* Ranks as threads, each with a second thread that uses the calls meant for any thread. For TSan.
  */
 #include "base/system.h"
+#include "bootstrap/bootstrap.h"
 #include "control/control.h"
 
 #include <stdatomic.h>
@@ -66,7 +67,10 @@ static gradsync_status train(const rank_state *state) {
 
 static void *run_rank(void *argument) {
     rank_state *state = argument;
-    state->status = gs_control_from_id(state->id, state->rank, RANKS, 60, &state->control);
+    gs_rendezvous rendezvous;
+    state->status = gs_rendezvous_from_id(state->id, state->rank, RANKS, &rendezvous);
+    if (state->status == GRADSYNC_OK)
+        state->status = gs_control_join(&rendezvous, 60, NULL, &state->control);
     if (state->status != GRADSYNC_OK)
         return NULL;
     pthread_t watcher;
@@ -87,7 +91,7 @@ static bool ends_as_planned(ending how) {
     gradsync_id id;
     rank_state states[RANKS] = {0};
     pthread_t threads[RANKS];
-    bool passed = gs_control_create_id(true, &id) == GRADSYNC_OK;
+    bool passed = gs_id_create(true, &id) == GRADSYNC_OK;
     for (int rank = 0; rank < RANKS; rank++) {
         states[rank] = (rank_state){.id = &id, .rank = rank, .how = how};
         pthread_create(&threads[rank], NULL, run_rank, &states[rank]);

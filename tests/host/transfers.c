@@ -3,6 +3,7 @@
 #include "backend/host/host.h"
 #include "backend/host/kernels/kernels.h"
 #include "base/system.h"
+#include "bootstrap/bootstrap.h"
 #include "rules/layout.h"
 
 #include <stdio.h>
@@ -125,8 +126,10 @@ static void check_mismatch(member *self) {
 static void *run_rank(void *argument) {
     member *self = argument;
     gs_channel *channel = &self->channel;
-    CHECK(gs_control_from_id(self->id, channel->rank, channel->ranks, 60, &channel->control) ==
+    gs_rendezvous rendezvous;
+    CHECK(gs_rendezvous_from_id(self->id, channel->rank, channel->ranks, &rendezvous) ==
           GRADSYNC_OK);
+    CHECK(gs_control_join(&rendezvous, 60, NULL, &channel->control) == GRADSYNC_OK);
     CHECK(gs_channel_open(channel) == GRADSYNC_OK);
     channel->next_round = channel->released_by_all = self->first_round;
     for (size_t i = 0; i < sizeof layouts / sizeof *layouts; i++)
@@ -140,7 +143,7 @@ static void *run_rank(void *argument) {
 
 static void check_group(int ranks, uint64_t first_round) {
     gradsync_id id;
-    CHECK(gs_control_create_id(true, &id) == GRADSYNC_OK);
+    CHECK(gs_id_create(true, &id) == GRADSYNC_OK);
     member members[MAX_RANKS];
     pthread_t threads[MAX_RANKS];
     for (int rank = 0; rank < ranks; rank++) {

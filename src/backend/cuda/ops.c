@@ -45,8 +45,8 @@ static gradsync_status check_not_captured(gs_backend *backend) {
                                         "that work runs only in replays, so it has no result yet"));
 }
 
-static gradsync_status wait_for_work(gs_backend *backend) {
-    BLOCK(backend, gs_cuda_wait(gs_group_of(backend)));
+static gradsync_status wait_for_work(gs_backend *backend, gradsync_stream stream) {
+    BLOCK(backend, gs_cuda_wait(gs_group_of(backend), stream));
 }
 
 static gradsync_status copy(gs_backend *backend, void *data, void *host, size_t bytes, bool to_host,
@@ -129,12 +129,17 @@ static gradsync_status begin(gs_exchanger *exchanger, const gs_step_args *step) 
     QUEUE(exchanger->backend, gs_cuda_begin(own(exchanger), step));
 }
 
-static gradsync_status send(gs_exchanger *exchanger, size_t bucket, bool finishing) {
+static gradsync_status submit_bucket(gs_exchanger *exchanger, size_t bucket, bool finishing) {
     QUEUE(exchanger->backend, gs_cuda_send(own(exchanger), bucket, finishing));
 }
 
 static gradsync_status run_stage(gs_exchanger *exchanger, gs_stage stage, gradsync_stream stream) {
     QUEUE(exchanger->backend, gs_cuda_run_stage(own(exchanger), stage, stream));
+}
+
+static gradsync_status order_call(gs_backend *backend, const gs_call *next, gs_exchanger *open) {
+    (void)backend, (void)next;
+    return open ? run_stage(open, GS_STAGE_FLUSH, NULL) : GRADSYNC_OK;
 }
 
 static gradsync_status hold(gs_exchanger *exchanger, const gs_step_args *step,
@@ -168,16 +173,8 @@ static gradsync_status checksums(gs_exchanger *exchanger, uint64_t *sums, gradsy
     BLOCK(exchanger->backend, gs_cuda_checksums(own(exchanger), sums, stream));
 }
 
-static gradsync_status copy_buffer(gs_exchanger *exchanger, void *buffer, void *host, size_t bytes,
-                                   bool to_host) {
-    BLOCK(exchanger->backend,
-          to_host ? gs_exchanger_copy(own(exchanger), host, buffer, bytes, cudaMemcpyDeviceToHost)
-                  : gs_exchanger_copy(own(exchanger), buffer, host, bytes, cudaMemcpyHostToDevice));
-}
-
-static gradsync_status await_idle(gs_backend *backend, gs_interrupt *interrupt,
-                                  gradsync_stream stream) {
-    BLOCK(backend, gs_cuda_await_idle(gs_group_of(backend), interrupt, stream));
+static gradsync_status await_idle(gs_backend *backend, gs_wait wait, gradsync_stream stream) {
+    BLOCK(backend, gs_cuda_await_idle(gs_group_of(backend), wait, stream));
 }
 
 static gradsync_status array_checksums(gs_backend *backend, const gs_array *arrays, size_t count,
@@ -189,51 +186,52 @@ static gradsync_status restart(gs_exchanger *exchanger, bool after_failure) {
     BLOCK(exchanger->backend, gs_cuda_restart(own(exchanger), after_failure));
 }
 
-const gs_backend_ops gs_cuda_backend = {.probe = gs_device_probe,
-                                        .choose_device = gs_device_choose,
-                                        .open = gs_cuda_open,
-                                        .start_closing = gs_cuda_start_closing,
-                                        .close = gs_cuda_close,
-                                        .check_memory = check_memory,
-                                        .is_capturing = is_capturing,
-                                        .check_not_captured = check_not_captured,
-                                        .wait = wait_for_work,
-                                        .copy = copy,
-                                        .scratch = scratch,
-                                        .allocate = allocate,
-                                        .attach = attach,
-                                        .deallocate = deallocate,
-                                        .describe_nccl = gs_borrowed_describe,
-                                        .max_over_nccl = gs_borrowed_max,
-                                        .collective = collective,
-                                        .scalars = scalars,
-                                        .all_to_all = all_to_all,
-                                        .barrier = barrier,
-                                        .prepare = prepare,
-                                        .replan = replan,
-                                        .release = release,
-                                        .staging_of = gs_cuda_staging_of,
-                                        .follow = follow,
-                                        .rejoin = rejoin,
-                                        .begin = begin,
-                                        .send = send,
-                                        .run_stage = run_stage,
-                                        .drain = drain,
-                                        .hold = hold,
-                                        .await = await,
-                                        .clear_verdict = clear_verdict,
-                                        .outcome = gs_cuda_outcome,
-                                        .replays = gs_cuda_replays,
-                                        .timeline = read_timeline,
-                                        .distribute = distribute,
-                                        .pack = pack,
-                                        .checksums = checksums,
-                                        .copy_buffer = copy_buffer,
-                                        .await_idle = await_idle,
-                                        .array_checksums = array_checksums,
-                                        .take_failed_steps = gs_cuda_take_failed_steps,
-                                        .move = gs_cuda_move,
-                                        .restart = restart};
+static const gs_backend_ops table = {
+    .has_streams = true,
+    .choose_device = gs_device_choose,
+    .open = gs_cuda_open,
+    .start_closing = gs_cuda_start_closing,
+    .close = gs_cuda_close,
+    .check_memory = check_memory,
+    .is_capturing = is_capturing,
+    .check_not_captured = check_not_captured,
+    .wait = wait_for_work,
+    .order_call = order_call,
+    .copy = copy,
+    .scratch = scratch,
+    .allocate = allocate,
+    .attach = attach,
+    .deallocate = deallocate,
+
+    .collective = collective,
+    .scalars = scalars,
+    .all_to_all = all_to_all,
+    .barrier = barrier,
+    .prepare = prepare,
+    .replan = replan,
+    .release = release,
+    .staging_of = gs_cuda_staging_of,
+    .follow = follow,
+    .rejoin = rejoin,
+    .begin = begin,
+    .submit_bucket = submit_bucket,
+    .run_stage = run_stage,
+    .drain = drain,
+    .hold = hold,
+    .await = await,
+    .clear_verdict = clear_verdict,
+    .outcome = gs_cuda_outcome,
+    .replays = gs_cuda_replays,
+    .timeline = read_timeline,
+    .distribute = distribute,
+    .pack = pack,
+    .checksums = checksums,
+    .await_idle = await_idle,
+    .array_checksums = array_checksums,
+    .take_failed_steps = gs_cuda_take_failed_steps,
+    .move = gs_cuda_move,
+    .restart = restart,
+};
 
 /* ---- The module ------------------------------------------------------------------------------ */
 
@@ -242,4 +240,5 @@ static int device_count(void) {
     return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
 }
 
-const gs_cuda_module gradsync_cuda_module = {&gs_cuda_backend, device_count};
+const gs_cuda_module gradsync_cuda_module = {&table, device_count, gs_device_probe,
+                                             gs_borrowed_describe, gs_borrowed_max};

@@ -1,3 +1,4 @@
+/* The ranks' ring buffers in shared memory, and the waits between the stages of a round. */
 #include "backend/host/host.h"
 
 #include "backend/host/kernels/kernels.h"

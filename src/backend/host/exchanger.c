@@ -191,10 +191,3 @@ gradsync_status gs_host_checksums(gs_exchanger *exchanger, uint64_t *checksums,
     }
     return GRADSYNC_OK;
 }
-
-gradsync_status gs_host_copy_buffer(gs_exchanger *exchanger, void *buffer, void *host, size_t bytes,
-                                    bool to_host) {
-    (void)exchanger;
-    memcpy(to_host ? host : buffer, to_host ? buffer : host, bytes);
-    return GRADSYNC_OK;
-}

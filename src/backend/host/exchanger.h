@@ -87,8 +87,6 @@ gradsync_status gs_host_pack(gs_exchanger *exchanger, size_t bucket, void *flat,
                              double factor, gradsync_stream stream);
 gradsync_status gs_host_checksums(gs_exchanger *exchanger, uint64_t *checksums,
                                   gradsync_stream stream);
-gradsync_status gs_host_copy_buffer(gs_exchanger *exchanger, void *buffer, void *host, size_t bytes,
-                                    bool to_host);
 
 /* ---- Low rank -------------------------------------------------------------------------------- */
 

@@ -2,6 +2,7 @@
 #include "backend/host/exchanger.h"
 #include "backend/host/host.h"
 #include "backend/host/kernels/kernels.h"
+#include "base/checksum.h"
 #include "base/dtype.h"
 
 #include <stdlib.h>
@@ -13,7 +14,8 @@ enum {
     MAX_RING_BYTES = 16 * 1024
 };
 
-gradsync_status gs_host_open(const gs_backend_request *request, gs_backend **backend) {
+/* These implement the operations of gs_backend_ops that have the same names. */
+static gradsync_status host_open(const gs_backend_request *request, gs_backend **backend) {
     gs_host_group *group = malloc(sizeof *group);
     if (!group)
         return gs_out_of_memory("the host backend");
@@ -29,10 +31,11 @@ gradsync_status gs_host_open(const gs_backend_request *request, gs_backend **bac
     return gs_channel_open(&group->channel);
 }
 
-void gs_host_close(gs_backend *backend) {
+static void host_close(gs_backend *backend) {
     gs_host_group *group = (gs_host_group *)backend;
     gs_worker_stop(&group->worker);
     gs_channel_close(&group->channel);
+    free(group->scratch);
     free(group);
 }
 
@@ -75,8 +78,8 @@ gradsync_status gs_host_agree(gs_host_group *group, const gs_logged_call *entry,
                           dtype);
 }
 
-gradsync_status gs_host_collective(gs_backend *backend, const gs_logged_call *entry, void *data,
-                                   gradsync_stream stream) {
+static gradsync_status host_collective(gs_backend *backend, const gs_logged_call *entry, void *data,
+                                       gradsync_stream stream) {
     (void)stream;
     static const gs_pattern patterns[GS_CALL_KINDS] = {[GS_CALL_ALL_REDUCE] = GS_ALL_REDUCE,
                                                        [GS_CALL_BROADCAST] = GS_BROADCAST,
@@ -92,7 +95,8 @@ gradsync_status gs_host_collective(gs_backend *backend, const gs_logged_call *en
     return transfer_array(group, entry, pattern, call->op, array, call->dtype);
 }
 
-gradsync_status gs_host_scalars(gs_backend *backend, const gs_logged_call *entry, void *values) {
+static gradsync_status host_scalars(gs_backend *backend, const gs_logged_call *entry,
+                                    void *values) {
     const gs_call *call = &entry->call;
     return transfer_array((gs_host_group *)backend, entry,
                           call->kind == GS_CALL_SCALARS ? GS_ALL_REDUCE : GS_BROADCAST, call->op,
@@ -134,8 +138,8 @@ static gradsync_status run_round(gs_channel *channel, const gs_logged_call *entr
     return GRADSYNC_OK;
 }
 
-gradsync_status gs_host_all_to_all(gs_backend *backend, const gs_logged_call *entry,
-                                   const gs_all_to_all *runs, gradsync_stream stream) {
+static gradsync_status host_all_to_all(gs_backend *backend, const gs_logged_call *entry,
+                                       const gs_all_to_all *runs, gradsync_stream stream) {
     (void)stream;
     gs_host_group *group = (gs_host_group *)backend;
     gs_channel *channel = &group->channel;
@@ -165,34 +169,127 @@ static gradsync_status attach(gs_backend *backend, gs_allocation *allocation, bo
     return gs_window_attach((gs_window *)allocation, &((gs_host_group *)backend)->channel, is_new);
 }
 
+static gradsync_status wait_for_work(gs_backend *backend, gradsync_stream stream) {
+    (void)stream;
+    return gs_host_complete_queued(backend);
+}
+
+/* Exchanges and prefetches join the worker's queue, which keeps their order. */
+static gradsync_status order_call(gs_backend *backend, const gs_call *next, gs_exchanger *open) {
+    (void)open;
+    bool is_queued = next->kind == GS_CALL_EXCHANGE || next->kind == GS_CALL_PREFETCH;
+    return is_queued ? GRADSYNC_OK : gs_host_complete_queued(backend);
+}
+
+static gradsync_status copy(gs_backend *backend, void *data, void *host, size_t bytes, bool to_host,
+                            gradsync_stream stream) {
+    if (stream != GS_NO_STREAM)
+        GS_TRY(gs_host_complete_queued(backend));
+    memcpy(to_host ? host : data, to_host ? data : host, bytes);
+    return GRADSYNC_OK;
+}
+
+static gradsync_status scratch(gs_backend *backend, void **memory) {
+    gs_host_group *group = (gs_host_group *)backend;
+    if (!group->scratch && !(group->scratch = malloc(GS_SCRATCH_BYTES)))
+        return gs_out_of_memory("passing tensors");
+    *memory = group->scratch;
+    return GRADSYNC_OK;
+}
+
+static gradsync_status array_checksums(gs_backend *backend, const gs_array *arrays, size_t count,
+                                       uint64_t *checksums) {
+    (void)backend;
+    for (size_t i = 0; i < count; i++)
+        checksums[i] = gs_quick_checksum(arrays[i].data, arrays[i].count * arrays[i].element_bytes);
+    return GRADSYNC_OK;
+}
+
+/* The host has no devices, streams, graphs or staging, and no work that outlasts `drain`. */
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+
+static gradsync_status choose_device(int local_rank, int *device) {
+    *device = -1;
+    return GRADSYNC_OK;
+}
+
+static void start_closing(gs_backend *backend) {}
+
+static gradsync_status check_memory(gs_backend *backend, const void *data) {
+    return GRADSYNC_OK;
+}
+
+static gradsync_status is_capturing(gs_backend *backend, gradsync_stream stream, bool *capturing) {
+    *capturing = false;
+    return GRADSYNC_OK;
+}
+
+static gradsync_status check_not_captured(gs_backend *backend) {
+    return GRADSYNC_OK;
+}
+
+static gradsync_status order_streams(gs_backend *backend, gradsync_stream stream) {
+    return GRADSYNC_OK;
+}
+
+static const void *staging_of(const gs_exchanger *exchanger, size_t bucket) {
+    return NULL;
+}
+
+static uint64_t replays(const gs_exchanger *exchanger) {
+    return 0;
+}
+
+static gradsync_status await_idle(gs_backend *backend, gs_wait wait, gradsync_stream stream) {
+    return GRADSYNC_OK;
+}
+
+static void take_failed_steps(gs_exchanger *exchanger, gs_failed_steps *failed) {
+    *failed = (gs_failed_steps){0};
+}
+
 const gs_backend_ops gs_host_backend = {
-    .open = gs_host_open,
-    .close = gs_host_close,
+    .has_streams = false,
+    .choose_device = choose_device,
+    .open = host_open,
+    .start_closing = start_closing,
+    .close = host_close,
+    .check_memory = check_memory,
+    .is_capturing = is_capturing,
+    .check_not_captured = check_not_captured,
+    .wait = wait_for_work,
+    .order_call = order_call,
+    .copy = copy,
+    .scratch = scratch,
     .allocate = gs_host_allocate,
     .attach = attach,
     .deallocate = gs_host_deallocate,
-    .collective = gs_host_collective,
-    .scalars = gs_host_scalars,
-    .all_to_all = gs_host_all_to_all,
+    .collective = host_collective,
+    .scalars = host_scalars,
+    .all_to_all = host_all_to_all,
     .barrier = gs_host_barrier,
     .prepare = gs_host_prepare,
     .replan = gs_host_replan,
     .release = gs_host_release,
+    .staging_of = staging_of,
+    .follow = order_streams,
+    .rejoin = order_streams,
     .begin = gs_host_begin,
-    .send = gs_host_send,
+    .submit_bucket = gs_host_send,
     .run_stage = gs_host_run_stage,
-    .wait = gs_host_complete_queued,
-    .complete_queued = gs_host_complete_queued,
     .await = gs_host_await,
     .drain = gs_host_drain,
     .hold = gs_host_hold,
     .clear_verdict = gs_host_clear_verdict,
     .outcome = gs_host_outcome,
+    .replays = replays,
     .timeline = gs_host_timeline,
     .distribute = gs_host_distribute,
     .pack = gs_host_pack,
     .checksums = gs_host_checksums,
-    .copy_buffer = gs_host_copy_buffer,
+    .await_idle = await_idle,
+    .array_checksums = array_checksums,
+    .take_failed_steps = take_failed_steps,
     .move = gs_host_move,
     .restart = gs_host_restart,
 };

@@ -12,15 +12,6 @@
 
 #include <stdatomic.h>
 
-/* ---- Available memory ------------------------------------------------------------------------ */
-
-/* Whether this process can still get some amount of memory. The kernel never refuses shared memory:
- * once it has run out, it kills a process. */
-
-/* MEMORY, naming the limit, unless `ranks` times `bytes` fit. A limit that cannot be read counts as
- * none. */
-gradsync_status gs_require_room(size_t bytes, int ranks);
-
 /* ---- Shared memory --------------------------------------------------------------------------- */
 
 /* Memory that all ranks of a group map. It has no name, so it cannot outlive the ranks. An error
@@ -31,13 +22,6 @@ gradsync_status gs_shared_map(gs_control *control, size_t bytes, void **memory);
 void gs_shared_unmap(void *memory, size_t bytes);
 
 /* The steps of gs_shared_map(), for memory of which each rank allocates a part. */
-
-/* Collective. Makes a file with no pages yet. The caller closes it, after an error too. */
-gradsync_status gs_shared_create(gs_control *control, size_t bytes, int *descriptor);
-gradsync_status gs_shared_allocate(gs_control *control, int descriptor, size_t at, size_t bytes);
-/* `flags` are those of mmap(), which also gets *memory as its address. */
-gradsync_status gs_shared_map_part(gs_control *control, int descriptor, size_t at, size_t bytes,
-                                   int flags, void **memory);
 
 /* ---- The channel ----------------------------------------------------------------------------- */
 
@@ -314,6 +298,7 @@ typedef struct gs_host_group {
     const gs_kernels *kernels;
     gs_channel channel; /* opened only if the group communicates */
     gs_worker worker;   /* exchanges buckets while backward runs */
+    void *scratch;      /* NULL until it is first asked for */
 } gs_host_group;
 
 /* A conversion that neither casts nor scales. */
@@ -323,23 +308,6 @@ gs_conversion gs_plain_conversion(const gs_host_group *group, gradsync_op op, gr
 gradsync_status gs_host_agree(gs_host_group *group, const gs_logged_call *entry, gradsync_op op,
                               void *data, size_t count, gradsync_dtype dtype);
 
-/* These implement the operations of gs_backend_ops that have the same names. */
-gradsync_status gs_host_open(const gs_backend_request *request, gs_backend **backend);
-void gs_host_close(gs_backend *backend);
-gradsync_status gs_host_collective(gs_backend *backend, const gs_logged_call *entry, void *data,
-                                   gradsync_stream stream);
-gradsync_status gs_host_scalars(gs_backend *backend, const gs_logged_call *entry, void *values);
 gradsync_status gs_host_barrier(gs_backend *backend, const gs_logged_call *entry);
-
-/* ---- All-to-all ------------------------------------------------------------------------------ */
-
-/* All-to-all with unequal counts, through the channel. */
-
-gradsync_status gs_host_all_to_all(gs_backend *backend, const gs_logged_call *entry,
-                                   const gs_all_to_all *runs, gradsync_stream stream);
-
-/* ---- The table ------------------------------------------------------------------------------- */
-
-extern const gs_backend_ops gs_host_backend;
 
 #endif

@@ -19,6 +19,9 @@
 
 /* ---- Available memory ------------------------------------------------------------------------ */
 
+/* Whether this process can still get some amount of memory. The kernel never refuses shared memory:
+ * once it has run out, it kills a process. */
+
 /* Returns the number that follows `key` at the start of a line, or else `otherwise`. */
 static double read_number(const char *directory, const char *name, const char *key,
                           double otherwise) {
@@ -81,7 +84,9 @@ static double room_in_cgroups(void) {
     return room;
 }
 
-gradsync_status gs_require_room(size_t bytes, int ranks) {
+/* MEMORY, naming the limit, unless `ranks` times `bytes` fit. A limit that cannot be read counts as
+ * none. */
+static gradsync_status require_room(size_t bytes, int ranks) {
     double machine = 1024 * read_number("/proc", "meminfo", "MemAvailable:", INFINITY);
     double cgroup = room_in_cgroups(), room = fmin(machine, cgroup);
     if ((double)bytes * ranks <= room)
@@ -118,14 +123,16 @@ static int create(size_t bytes, int *descriptor) {
     return failed ? errno : 0;
 }
 
-gradsync_status gs_shared_create(gs_control *control, size_t bytes, int *descriptor) {
+/* Collective. Makes a file with no pages yet. The caller closes it, after an error too. */
+static gradsync_status shared_create(gs_control *control, size_t bytes, int *descriptor) {
     *descriptor = -1;
     int error = gs_control_rank_info(control)->rank == 0 ? create(bytes, descriptor) : 0;
     return error ? fail(control, "allocate", bytes, error)
                  : gs_control_share_descriptor(control, descriptor);
 }
 
-gradsync_status gs_shared_allocate(gs_control *control, int descriptor, size_t at, size_t bytes) {
+static gradsync_status shared_allocate(gs_control *control, int descriptor, size_t at,
+                                       size_t bytes) {
     /* The pieces are small, since a signal undoes a whole call and profilers send them often. */
     const size_t piece = (size_t)256 * 1024;
     for (size_t done = 0; done < bytes;) {
@@ -139,8 +146,9 @@ gradsync_status gs_shared_allocate(gs_control *control, int descriptor, size_t a
     return GRADSYNC_OK;
 }
 
-gradsync_status gs_shared_map_part(gs_control *control, int descriptor, size_t at, size_t bytes,
-                                   int flags, void **memory) {
+/* `flags` are those of mmap(), which also gets *memory as its address. */
+static gradsync_status shared_map_part(gs_control *control, int descriptor, size_t at, size_t bytes,
+                                       int flags, void **memory) {
     void *mapped = mmap(*memory, bytes, PROT_READ | PROT_WRITE, flags, descriptor, (off_t)at);
     if (mapped == MAP_FAILED)
         return fail(control, "map", bytes, errno);
@@ -156,18 +164,18 @@ static gradsync_status allocate_together(gs_control *control, int descriptor, si
     const gs_rank_info *rank_info = gs_control_rank_info(control);
     size_t offset, count;
     gs_shard_range(bytes, rank_info->rank, rank_info->size, &offset, &count);
-    GS_TRY(gs_shared_allocate(control, descriptor, offset, count));
+    GS_TRY(shared_allocate(control, descriptor, offset, count));
     return gs_control_barrier(control);
 }
 
 gradsync_status gs_shared_map(gs_control *control, size_t bytes, void **memory) {
     int descriptor;
     *memory = NULL;
-    gradsync_status status = gs_shared_create(control, bytes, &descriptor);
+    gradsync_status status = shared_create(control, bytes, &descriptor);
     if (status == GRADSYNC_OK)
         status = allocate_together(control, descriptor, bytes);
     if (status == GRADSYNC_OK)
-        status = gs_shared_map_part(control, descriptor, 0, bytes, MAP_SHARED, memory);
+        status = shared_map_part(control, descriptor, 0, bytes, MAP_SHARED, memory);
     gs_descriptor_close(&descriptor);
     return status;
 }
@@ -213,29 +221,29 @@ static void unmap_peers(gs_window *window) {
 static gradsync_status share(gs_window *window, gs_control *control, int descriptor, bool is_new) {
     size_t stride = window->stride, at = (size_t)gs_control_rank_info(control)->rank * stride;
     /* Each rank allocates its own copy, so that the pages lie near its processor. */
-    GS_TRY(gs_shared_allocate(control, descriptor, at, stride));
+    GS_TRY(shared_allocate(control, descriptor, at, stride));
     GS_TRY(gs_control_barrier(control));
     void *copies = NULL, *own = window->base.data;
-    GS_TRY(gs_shared_map_part(control, descriptor, 0, (size_t)window->ranks * stride,
-                              MAP_SHARED | MAP_POPULATE, &copies));
+    GS_TRY(shared_map_part(control, descriptor, 0, (size_t)window->ranks * stride,
+                           MAP_SHARED | MAP_POPULATE, &copies));
     window->copies = copies;
-    GS_TRY(gs_shared_map_part(control, descriptor, at, stride, MAP_PRIVATE, &window->spare));
+    GS_TRY(shared_map_part(control, descriptor, at, stride, MAP_PRIVATE, &window->spare));
     if (!is_new)
         memcpy(window->copies + at, own, stride);
-    return gs_shared_map_part(control, descriptor, at, stride,
-                              MAP_SHARED | MAP_POPULATE | MAP_FIXED, &own);
+    return shared_map_part(control, descriptor, at, stride, MAP_SHARED | MAP_POPULATE | MAP_FIXED,
+                           &own);
 }
 
 gradsync_status gs_window_attach(gs_window *window, const gs_channel *channel, bool is_new) {
     unmap_peers(window);
     window->ranks = channel->ranks;
     if (is_new || channel->counters)
-        GS_TRY(gs_require_room(window->base.bytes, window->ranks));
+        GS_TRY(require_room(window->base.bytes, window->ranks));
     if (!channel->counters)
         return GRADSYNC_OK;
     int descriptor;
     gradsync_status status =
-        gs_shared_create(channel->control, (size_t)window->ranks * window->stride, &descriptor);
+        shared_create(channel->control, (size_t)window->ranks * window->stride, &descriptor);
     if (status == GRADSYNC_OK)
         status = share(window, channel->control, descriptor, is_new);
     gs_descriptor_close(&descriptor);

@@ -1,3 +1,4 @@
+/* The thread that exchanges buckets while the program computes. */
 #include "backend/host/host.h"
 
 #include "backend/host/kernels/kernels.h"

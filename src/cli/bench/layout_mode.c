@@ -1,3 +1,4 @@
+/* `gradsync bench` on a layout: whole steps. */
 #include "cli/bench/bench.h"
 
 #include "cli/common/common.h"

@@ -1,3 +1,4 @@
+/* `gradsync bench` on one collective, over a range of sizes. */
 #include "cli/bench/bench.h"
 
 #include "base/portable.h"

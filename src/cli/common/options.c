@@ -1,3 +1,4 @@
+/* Reads the command line by a table of options, and prints the help from it. */
 #include "cli/common/common.h"
 
 #include "base/text.h"

@@ -42,7 +42,11 @@ size_t cli_layout_bytes(const cli_layout *layout) {
 
 /* ---- Safetensors files ----------------------------------------------------------------------- */
 
-bool cli_is_safetensors(const char *name, const char prefix[GS_HEADER_PREFIX_BYTES], size_t size) {
+/* Turns the header of a safetensors file into a layout. */
+
+/* Judges by the name, or else by the first bytes, of which the file has given `size`. */
+static bool is_safetensors(const char *name, const char prefix[GS_HEADER_PREFIX_BYTES],
+                           size_t size) {
     const char *extension = strrchr(name, '.');
     /* No text has four zero bytes in a row, as the upper half of the header's length does. */
     return (extension && strcasecmp(extension, ".safetensors") == 0) ||
@@ -113,8 +117,10 @@ static bool read_header(const char *prefix, FILE *file, cli_layout *layout) {
     return parsed;
 }
 
-bool cli_layout_read_safetensors(const char *name, const char prefix[GS_HEADER_PREFIX_BYTES],
-                                 FILE *file, cli_layout *layout) {
+/* Reads on from the prefix to the end of the header. A call that fails has set
+ * gradsync_last_error(). */
+static bool layout_read_safetensors(const char *name, const char prefix[GS_HEADER_PREFIX_BYTES],
+                                    FILE *file, cli_layout *layout) {
     *layout = (cli_layout){.name = name};
     if (read_header(prefix, file, layout))
         return true;
@@ -169,8 +175,8 @@ static bool parse_stream(const char *name, FILE *file, cli_layout *layout) {
     const size_t limit = (size_t)LARGEST_FILE_MIB << 20;
     char prefix[GS_HEADER_PREFIX_BYTES] = {0};
     size_t size = fread(prefix, 1, sizeof prefix, file);
-    if (cli_is_safetensors(name, prefix, size))
-        return cli_layout_read_safetensors(name, prefix, file, layout);
+    if (is_safetensors(name, prefix, size))
+        return layout_read_safetensors(name, prefix, file, layout);
     char *bytes = memcpy(cli_grow(NULL, 0, BLOCK), prefix, size);
     size += fread(bytes + size, 1, BLOCK - size, file);
     while (!feof(file) && !ferror(file) && size < limit) {

@@ -12,8 +12,6 @@
 
 /* ---- The list -------------------------------------------------------------------------------- */
 
-/* A layout: the list of a model's gradient tensors. */
-
 typedef struct cli_tensor {
     char *name;
     size_t count;
@@ -36,28 +34,6 @@ void cli_layout_free(cli_layout *layout);
 
 size_t cli_layout_bytes(const cli_layout *layout);
 
-/* ---- Tables ---------------------------------------------------------------------------------- */
-
-/* Text tables as spreadsheets save them and people type them. A call that fails has set
- * gradsync_last_error(). */
-
-enum {
-    CLI_MAX_COLUMNS = 64
-};
-
-/* Returns UTF-8 with '\n' for every kind of line ending and ' ' for no-break spaces, or NULL if the
- * bytes are not text. The caller frees it. */
-char *cli_decode_text(const void *bytes, size_t size);
-
-typedef struct cli_row {
-    char *fields[CLI_MAX_COLUMNS]; /* unquoted and trimmed */
-    size_t count;                  /* up to the last that is not empty */
-} cli_row;
-
-/* Splits one line in place. A separator within quotes or brackets does not count, and ' ' stands
- * for any run of blanks. */
-bool cli_split_row(char *line, char separator, cli_row *row);
-
 /* ---- Cells ----------------------------------------------------------------------------------- */
 
 /* Parses the values in a layout's cells. A call that fails has set gradsync_last_error(). */
@@ -65,8 +41,6 @@ bool cli_split_row(char *line, char separator, cli_row *row);
 /* The limit for a tensor and for a whole layout. It keeps counts of bytes far from overflow. */
 #define CLI_MAX_ELEMENTS ((size_t)1 << 48)
 
-bool cli_parse_shape(const char *text, cli_tensor *tensor);
-bool cli_parse_ready(const char *text, cli_tensor *tensor);
 bool cli_parse_dtype(const char *text, cli_tensor *tensor);
 
 /* ---- Rows ------------------------------------------------------------------------------------ */
@@ -75,17 +49,6 @@ bool cli_parse_dtype(const char *text, cli_tensor *tensor);
 
 /* `name` starts each error message. A call that fails has set gradsync_last_error(). */
 bool cli_layout_parse(const char *name, const void *bytes, size_t size, cli_layout *layout);
-
-/* ---- Safetensors files ----------------------------------------------------------------------- */
-
-/* Turns the header of a safetensors file into a layout. */
-
-/* Judges by the name, or else by the first bytes, of which the file has given `size`. */
-bool cli_is_safetensors(const char *name, const char prefix[GS_HEADER_PREFIX_BYTES], size_t size);
-/* Reads on from the prefix to the end of the header. A call that fails has set
- * gradsync_last_error(). */
-bool cli_layout_read_safetensors(const char *name, const char prefix[GS_HEADER_PREFIX_BYTES],
-                                 FILE *file, cli_layout *layout);
 
 /* ---- Loading --------------------------------------------------------------------------------- */
 

@@ -16,6 +16,18 @@
 
 /* ---- Tables ---------------------------------------------------------------------------------- */
 
+/* Text tables as spreadsheets save them and people type them. A call that fails has set
+ * gradsync_last_error(). */
+
+enum {
+    CLI_MAX_COLUMNS = 64
+};
+
+typedef struct cli_row {
+    char *fields[CLI_MAX_COLUMNS]; /* unquoted and trimmed */
+    size_t count;                  /* up to the last that is not empty */
+} cli_row;
+
 static const char blanks[] = " \t";
 
 /* Converts to UTF-8, and returns the end of the output. A lone surrogate becomes '?', and a
@@ -56,7 +68,9 @@ static void normalise(char *text) {
     *out = '\0';
 }
 
-char *cli_decode_text(const void *bytes, size_t size) {
+/* Returns UTF-8 with '\n' for every kind of line ending and ' ' for no-break spaces, or NULL if the
+ * bytes are not text. The caller frees it. */
+static char *decode_text(const void *bytes, size_t size) {
     size_t capacity = size + size / 2; /* two bytes of UTF-16 need at most three in UTF-8 */
     char *text = cli_allocate(capacity + 1, 1);
     bool utf16 =
@@ -117,7 +131,9 @@ static char *trim(char *start, char *end) {
     return start + strspn(start, blanks);
 }
 
-bool cli_split_row(char *line, char separator, cli_row *row) {
+/* Splits one line in place. A separator within quotes or brackets does not count, and ' ' stands
+ * for any run of blanks. */
+static bool split_row(char *line, char separator, cli_row *row) {
     row->count = 0;
     for (size_t column = 0; line; column++) {
         char *field = skip_blanks(line, separator), *text_end;
@@ -195,7 +211,7 @@ static bool refuse_shape(const char *shape, const char *at) {
     return gs_error(false, "cannot read the shape '%s'; write it as 64x3, [64, 3] or (64,)", shape);
 }
 
-bool cli_parse_shape(const char *text, cli_tensor *tensor) {
+static bool parse_shape(const char *text, cli_tensor *tensor) {
     const char *at = text;
     char closing[3];
     take_opening(&at, closing);
@@ -232,7 +248,7 @@ static bool parse_scientific(const char *text, size_t *value) {
     return (double)*value == number;
 }
 
-bool cli_parse_ready(const char *text, cli_tensor *tensor) {
+static bool parse_ready(const char *text, cli_tensor *tensor) {
     const char *at = text;
     if (take_number(&at, &tensor->ready) && !*at && tensor->ready <= CLI_MAX_ELEMENTS)
         return true;
@@ -283,8 +299,8 @@ static const struct {
     const char *name, *headings;
     bool (*parse)(const char *text, cli_tensor *tensor);
 } kinds[KINDS] = {[NAME] = {"name", "name|tensor|parameter|param", parse_name},
-                  [SHAPE] = {"shape", "shape|dims|dimensions", cli_parse_shape},
-                  [READY] = {"ready", "ready|ready order|ready_order", cli_parse_ready},
+                  [SHAPE] = {"shape", "shape|dims|dimensions", parse_shape},
+                  [READY] = {"ready", "ready|ready order|ready_order", parse_ready},
                   [DTYPE] = {"dtype", "dtype", cli_parse_dtype}};
 
 typedef struct reader {
@@ -330,7 +346,7 @@ static bool look_for_header(reader *self, const char *line) {
     char *copy = cli_allocate(size, 1);
     for (const char *separator = "\t,;| "; *separator && !self->separator; separator++) {
         cli_row row;
-        if (cli_split_row(memcpy(copy, line, size), *separator, &row) &&
+        if (split_row(memcpy(copy, line, size), *separator, &row) &&
             match_headings(self, &row, *separator))
             self->separator = *separator;
     }
@@ -370,7 +386,7 @@ static bool read_row(reader *self, char *line) {
     if (line[strspn(line, " \t")] == '#' || !line[strspn(line, " \t,;|\"-=:`\x1a")])
         return true;
     cli_row row;
-    if (!cli_split_row(line, self->separator, &row))
+    if (!split_row(line, self->separator, &row))
         return false;
     if (row.count > self->columns)
         return gs_error(false,
@@ -433,7 +449,7 @@ static bool put_in_order(reader *self) {
 bool cli_layout_parse(const char *name, const void *bytes, size_t size, cli_layout *layout) {
     *layout = (cli_layout){.name = name};
     reader self = {.layout = layout};
-    char *text = cli_decode_text(bytes, size);
+    char *text = decode_text(bytes, size);
     bool parsed = text && read_lines(&self, text) && put_in_order(&self);
     free(text);
     if (parsed)

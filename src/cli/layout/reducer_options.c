@@ -1,3 +1,4 @@
+/* The options of a layout and its reducer, which `plan` and `bench` share. */
 #include "cli/layout/layout.h"
 
 #include "cli/common/common.h"

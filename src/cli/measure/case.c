@@ -88,12 +88,13 @@ void cli_workload_write(const cli_workload *work, size_t id) {
     cli_pattern_write(&work->own.of[tensor->dtype], phase_of(id), tensor->count, work->data[id]);
 }
 
-void cli_workload_write_all(const cli_workload *work) {
+static void workload_write_all(const cli_workload *work) {
     for (size_t id = 0; id < work->layout->num_tensors; id++)
         cli_workload_write(work, id);
 }
 
-double cli_workload_norm(const cli_workload *work, const cli_values *values) {
+/* Returns the norm that these values have over all the tensors. */
+static double workload_norm(const cli_workload *work, const cli_values *values) {
     double *before = cli_allocate(CLI_PERIOD + 1, sizeof *before), squares = 0;
     for (size_t i = 0; i < CLI_PERIOD; i++)
         before[i + 1] = before[i] + pow(cli_value_at(values, i), 2);
@@ -106,8 +107,9 @@ double cli_workload_norm(const cli_workload *work, const cli_values *values) {
     return sqrt(squares);
 }
 
-size_t cli_workload_count_wrong(const cli_workload *work, cli_patterns *expected, size_t id,
-                                size_t offset, size_t count) {
+/* Counts the wrong ones among `count` elements of a tensor, from element `offset` on. */
+static size_t workload_count_wrong(const cli_workload *work, cli_patterns *expected, size_t id,
+                                   size_t offset, size_t count) {
     gradsync_dtype dtype = work->layout->tensors[id].dtype;
     return cli_pattern_count_wrong(&expected->of[dtype], phase_of(id) + offset, count,
                                    work->data[id] + offset * gs_dtype_size(dtype));
@@ -201,7 +203,7 @@ gradsync_status cli_case_prepare(cli_case *self, cli_workload *work,
         self->result.rank = CLI_ALL_RANKS;
     self->result.op = outcome == CLI_SUMMED ? GRADSYNC_SUM : GRADSYNC_AVERAGE;
     if (outcome == CLI_CLIPPED)
-        self->config.clip_norm = cli_workload_norm(work, &self->result) / 2;
+        self->config.clip_norm = workload_norm(work, &self->result) / 2;
     self->result.factor = outcome == CLI_CLIPPED || outcome == CLI_HALVED ? 0.5 : 1;
     self->result.tolerance = tolerance_of(self);
     if (self->method->prepare)
@@ -243,13 +245,13 @@ static gradsync_status count_wrong(void *context, size_t *wrong) {
         size_t offset = 0, count = self->work->layout->tensors[id].count;
         if (exchanged && self->config.sharded)
             GS_TRY(gradsync_reducer_shard(self->reducer, id, &offset, &count));
-        *wrong += cli_workload_count_wrong(self->work, &self->expected, id, offset, count);
+        *wrong += workload_count_wrong(self->work, &self->expected, id, offset, count);
     }
     return exchanged ? check_result(self, wrong) : GRADSYNC_OK;
 }
 
 gradsync_status cli_case_measure(cli_case *self, int repetitions, cli_sample *sample) {
-    cli_workload_write_all(self->work);
+    workload_write_all(self->work);
     if (self->method->before)
         GS_TRY(self->method->before(self));
     return cli_measure(self->work->member, &(cli_task){run, count_wrong, self}, repetitions,

@@ -1,3 +1,4 @@
+/* The command's use of a GPU, in a build without CUDA. */
 #include "cli/measure/measure.h"
 
 void cli_gpu_describe(int device, cli_gpu_facts *facts) {

@@ -1,3 +1,4 @@
+/* The command's own use of CUDA. */
 #include "cli/measure/measure.h"
 
 #include "backend/cuda_module.h"

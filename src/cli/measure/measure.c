@@ -55,7 +55,9 @@ const cli_memory cli_host_memory = {.name = "host",
                                     .view = host_view,
                                     .synchronize = host_synchronize};
 
-gradsync_status cli_check_host_capacity(size_t bytes) {
+/* Fails if the machine has less memory than this. With overcommit the allocation itself would
+ * succeed, and the kernel would kill a process later. */
+static gradsync_status check_host_capacity(size_t bytes) {
     double installed = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
     if ((double)bytes <= installed)
         return GRADSYNC_OK;
@@ -92,13 +94,14 @@ void cli_member_close(cli_member *member) {
         member->memory->close();
 }
 
-gradsync_status cli_member_wait(const cli_member *member) {
+/* Waits for this rank's stream, and returns the group's status. */
+static gradsync_status member_wait(const cli_member *member) {
     GS_TRY(member->memory->synchronize());
     return gradsync_group_status(member->group);
 }
 
 gradsync_status cli_member_barrier(const cli_member *member) {
-    GS_TRY(cli_member_wait(member));
+    GS_TRY(member_wait(member));
     return gradsync_barrier(member->group);
 }
 
@@ -107,7 +110,7 @@ gradsync_status cli_member_allocate(const cli_member *member, size_t size, char 
     if (__builtin_mul_overflow(size, (size_t)member->ranks, &all_ranks))
         all_ranks = SIZE_MAX;
     if (member->memory == &cli_host_memory)
-        GS_TRY(cli_check_host_capacity(all_ranks));
+        GS_TRY(check_host_capacity(all_ranks));
     return member->memory->allocate(size, data);
 }
 
@@ -141,7 +144,7 @@ gradsync_status cli_measure(const cli_member *member, const cli_task *task, int 
     for (int i = 0; i < repetitions; i++)
         GS_TRY(task->run(task->context, i));
     double returned = gs_now();
-    GS_TRY(cli_member_wait(member));
+    GS_TRY(member_wait(member));
     double times[] = {gs_now() - start, returned - start};
     add_counts(member, 1, sample->counts);
     /* This collective comes before the check, so that a fast rank's checking cannot slow down a
@@ -153,7 +156,7 @@ gradsync_status cli_measure(const cli_member *member, const cli_task *task, int 
         sample->counts[i] /= repetitions;
     size_t wrong = 0;
     GS_TRY(task->count_wrong(task->context, &wrong));
-    GS_TRY(cli_member_wait(member));
+    GS_TRY(member_wait(member));
     sample->wrong = (double)wrong;
     return gradsync_all_reduce_scalars(member->group, &sample->wrong, 1, GRADSYNC_SUM);
 }

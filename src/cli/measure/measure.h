@@ -36,10 +36,6 @@ typedef struct cli_memory {
 
 extern const cli_memory cli_host_memory;
 
-/* Fails if the machine has less memory than this. With overcommit the allocation itself would
- * succeed, and the kernel would kill a process later. */
-gradsync_status cli_check_host_capacity(size_t bytes);
-
 /* ---- The GPU --------------------------------------------------------------------------------- */
 
 /* The command's own use of CUDA. A build without CUDA has a version that finds no GPU. */
@@ -81,8 +77,6 @@ cli_option cli_memory_option(int *memory);
 gradsync_status cli_member_open(int memory, gradsync_group_config config, cli_member *member);
 void cli_member_close(cli_member *member);
 
-/* Waits for this rank's stream, and returns the group's status. */
-gradsync_status cli_member_wait(const cli_member *member);
 /* Waits for every rank's stream. */
 gradsync_status cli_member_barrier(const cli_member *member);
 gradsync_status cli_member_allocate(const cli_member *member, size_t size, char **data);
@@ -197,12 +191,6 @@ gradsync_status cli_workload_need_allocated(cli_workload *work);
 size_t cli_workload_bytes(const cli_workload *work, size_t id);
 /* Writes this rank's gradient of one tensor, or of all. */
 void cli_workload_write(const cli_workload *work, size_t id);
-void cli_workload_write_all(const cli_workload *work);
-/* Returns the norm that these values have over all the tensors. */
-double cli_workload_norm(const cli_workload *work, const cli_values *values);
-/* Counts the wrong ones among `count` elements of a tensor, from element `offset` on. */
-size_t cli_workload_count_wrong(const cli_workload *work, cli_patterns *expected, size_t id,
-                                size_t offset, size_t count);
 
 gradsync_status cli_patterns_create(const cli_workload *work, const cli_values *values,
                                     cli_patterns *patterns);

@@ -1,3 +1,4 @@
+/* The cases that `gradsync bench` can run on a layout. */
 #include "cli/measure/measure.h"
 
 #include "base/error.h"

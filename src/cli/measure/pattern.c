@@ -1,3 +1,4 @@
+/* Test values whose sums are exact, and their expected results. */
 #include "cli/measure/measure.h"
 
 #include "base/dtype.h"

@@ -19,6 +19,13 @@
 
 /* ---- The environment ------------------------------------------------------------------------- */
 
+/* Checks the job's machines, and sets the environment variables that all of its ranks share. */
+
+typedef struct run_cluster {
+    int nodes, node_rank; /* -1 if not given */
+    const char *address;
+} run_cluster;
+
 enum {
     DEFAULT_PORT = 29500
 };
@@ -27,20 +34,6 @@ static void set_number(const char *name, int value) {
     char text[16];
     snprintf(text, sizeof text, "%d", value);
     setenv(name, text, 1);
-}
-
-static int pick_port(int *port) {
-    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_ANY)}};
-    socklen_t length = sizeof address;
-    int probe = socket(AF_INET, SOCK_STREAM, 0);
-    bool found = probe >= 0 && bind(probe, (struct sockaddr *)&address, length) == 0 &&
-                 getsockname(probe, (struct sockaddr *)&address, &length) == 0;
-    if (!found)
-        cli_say("cannot find a free port: %s; name one with --address", strerror(errno));
-    if (probe >= 0)
-        close(probe);
-    *port = ntohs(address.sin_port);
-    return found ? 0 : CLI_FAILED;
 }
 
 /* Takes HOST, HOST:PORT, an IPv6 address, or one in brackets with or without a port. */
@@ -73,8 +66,9 @@ static int set_address(const run_cluster *where) {
         cli_say("note: no other machine can join at %s; machine 0 also needs the address that the "
                 "others use",
                 host);
-    if (port == 0 && pick_port(&port) != 0)
-        return CLI_FAILED;
+    if (port == 0 && !(port = gs_free_port(false)))
+        return cli_fail(CLI_FAILED, "cannot find a free port: %s; name one with --address",
+                        strerror(errno));
     setenv("MASTER_ADDR", host, 1);
     set_number("MASTER_PORT", port);
     return 0;
@@ -158,7 +152,8 @@ static bool find_outer_job(char *sign, size_t capacity) {
     return strcmp(value, own) != 0;
 }
 
-int run_set_environment(run_cluster where, int ranks) {
+/* `ranks` is the number on each machine. Returns 0, or an exit status after a message. */
+static int set_environment(run_cluster where, int ranks) {
     char sign[GS_HOST_SIZE + 32];
     if (where.nodes < 0 && where.node_rank < 0 && find_outer_job(sign, sizeof sign))
         cli_say(
@@ -278,7 +273,7 @@ int cli_run(int argc, char **argv) {
     if (job.ranks == 0 && (job.ranks = count_gpus()) == 0)
         return cli_fail(CLI_USAGE, "found no GPU to count ranks by; give their number with -n");
     job.first_rank = where.node_rank > 0 ? where.node_rank * job.ranks : 0;
-    int status = run_set_environment(where, job.ranks);
+    int status = set_environment(where, job.ranks);
     job.remote_ranks = where.nodes > 1 ? (where.nodes - 1) * job.ranks : 0;
     if (status == 0)
         status = share_min_ranks(&job);

@@ -13,6 +13,15 @@
 
 /* ---- The witness ----------------------------------------------------------------------------- */
 
+/* A signal does not say whether it was sent to one process or to a whole process group. The witness
+ * is an idle process in the launcher's group that blocks every signal. If a signal is pending there
+ * too, then the ranks have had it, and passing it on would deliver it twice. */
+
+typedef struct run_witness {
+    pid_t pid;
+    int socket;
+} run_witness;
+
 /* Replaces "gradsync run OPTIONS" in the command line. `pkill -f` then selects the witness only if
  * it also selects the ranks. */
 static void rename_process(const run_job *job) {
@@ -34,7 +43,8 @@ static void answer_questions(int socket) {
     }
 }
 
-bool run_witness_start(const run_job *job, run_witness *witness) {
+/* Returns false, with errno set, if the process cannot be started. */
+static bool witness_start(const run_job *job, run_witness *witness) {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0)
         return false;
@@ -53,7 +63,8 @@ bool run_witness_start(const run_job *job, run_witness *witness) {
     return witness->pid > 0;
 }
 
-bool run_witness_received(const run_witness *witness, const siginfo_t *signal) {
+/* Whether the same sender has sent the witness this signal since the last such question. */
+static bool witness_received(const run_witness *witness, const siginfo_t *signal) {
     bool received;
     if (send(witness->socket, signal, sizeof *signal, MSG_NOSIGNAL) < 0)
         return false;
@@ -63,7 +74,7 @@ bool run_witness_received(const run_witness *witness, const siginfo_t *signal) {
     return read(witness->socket, &received, sizeof received) == sizeof received && received;
 }
 
-void run_witness_stop(const run_witness *witness) {
+static void witness_stop(const run_witness *witness) {
     close(witness->socket);
     kill(witness->pid, SIGKILL);
     waitpid(witness->pid, NULL, 0);
@@ -100,7 +111,7 @@ static void notify(const launcher *self, int number, run_signal_event event) {
 
 static void deliver(launcher *self, const siginfo_t *signal) {
     int number = signal->si_signo;
-    bool ranks_have_it = run_witness_received(&self->witness, signal);
+    bool ranks_have_it = witness_received(&self->witness, signal);
     /* A SIGCONT to the group may have reached the ranks before our SIGTSTP did. */
     if (number == SIGCONT && self->suspended_ranks)
         ranks_have_it = false;
@@ -154,7 +165,7 @@ int run_launch(run_job *job) {
     launcher self = {0};
     int ends[2];
     pid_t supervisor = -1;
-    if (run_witness_start(job, &self.witness) &&
+    if (witness_start(job, &self.witness) &&
         socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) == 0)
         supervisor = fork();
     if (supervisor < 0)
@@ -167,7 +178,7 @@ int run_launch(run_job *job) {
     close(ends[0]);
     self.supervisor_socket = ends[1];
     int status = pass_signals_on(&self, &signals, supervisor);
-    run_witness_stop(&self.witness);
+    witness_stop(&self.witness);
     if (WIFEXITED(status))
         return WEXITSTATUS(status);
     run_kill_descendants();

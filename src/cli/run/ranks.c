@@ -102,7 +102,7 @@ static char **under_nsys(const run_job *job, int rank) {
     return command;
 }
 
-void run_set_rank_variables(int rank, int local_rank) {
+static void set_rank_variables(int rank, int local_rank) {
     char text[16];
     snprintf(text, sizeof text, "%d", rank);
     setenv("RANK", text, 1);
@@ -113,7 +113,7 @@ void run_set_rank_variables(int rank, int local_rank) {
 /* Runs in the child, and returns only if the program could not be executed. */
 static void become_rank(const run_job *job, int local_rank, const int outputs[2]) {
     int rank = job->first_rank + local_rank;
-    run_set_rank_variables(rank, local_rank);
+    set_rank_variables(rank, local_rank);
     int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
     if (rank != 0 && nothing >= 0)
         dup2(nothing, STDIN_FILENO);
@@ -139,8 +139,10 @@ static int explain_failed_start(const run_job *job, int error) {
                     program, strerror(error), hint);
 }
 
-int run_start_rank(const run_job *job, int local_rank, pid_t group, const int outputs[2],
-                   pid_t *pid) {
+/* `outputs` become the rank's standard output and error unless they are -1. Returns 0, or an exit
+ * status after printing why the program could not be started. */
+static int start_rank(const run_job *job, int local_rank, pid_t group, const int outputs[2],
+                      pid_t *pid) {
     int report[2], error = 0;
     if (pipe2(report, O_CLOEXEC) != 0)
         return explain_failed_start(job, errno);
@@ -165,28 +167,9 @@ int run_start_rank(const run_job *job, int local_rank, pid_t group, const int ou
     return 0;
 }
 
-/* Returns the process's state letter and gives its parent. Both are 0 if the process is gone. */
-static char read_status(pid_t pid, pid_t *parent) {
-    char path[32], text[256];
-    *parent = 0;
-    snprintf(path, sizeof path, "/proc/%d/stat", pid);
-    int file = open(path, O_RDONLY | O_CLOEXEC);
-    if (file < 0)
-        return 0;
-    ssize_t length = read(file, text, sizeof text - 1);
-    close(file);
-    text[length > 0 ? length : 0] = '\0';
-    /* "pid (name) state parent ...", where the name may hold anything. */
-    const char *name_end = strrchr(text, ')');
-    if (!name_end || strlen(name_end) <= 4)
-        return 0;
-    *parent = (pid_t)strtol(name_end + 4, NULL, 10);
-    return name_end[2];
-}
-
 static bool descends_from(pid_t pid, pid_t ancestor) {
     do
-        read_status(pid, &pid);
+        gs_process_state(pid, &pid);
     while (pid > 1 && pid != ancestor);
     return pid == ancestor;
 }
@@ -200,7 +183,7 @@ static bool proc_is_ours(void) {
 }
 
 bool run_is_stopped(pid_t pid) {
-    return proc_is_ours() && read_status(pid, &(pid_t){0}) == 'T';
+    return proc_is_ours() && gs_process_state(pid, &(pid_t){0}) == 'T';
 }
 
 void run_signal_descendants(int number, pid_t spared) {
@@ -260,7 +243,7 @@ int run_rank_start(run_rank *rank, const run_job *job, int local_rank, pid_t gro
                         strerror(errno));
     sigset_t missed;
     sigpending(&missed);
-    int status = run_start_rank(job, local_rank, group, rank->outputs, &rank->pid);
+    int status = start_rank(job, local_rank, group, rank->outputs, &rank->pid);
     if (status != 0) {
         run_explain_script(job->program);
         return status;
@@ -281,7 +264,7 @@ void run_rank_report_death(run_rank *rank, const run_job *job, int local_rank) {
                 job->first_rank + local_rank, strerror(errno));
     if (child != 0)
         return;
-    run_set_rank_variables(job->first_rank + local_rank, local_rank);
+    set_rank_variables(job->first_rank + local_rank, local_rank);
     setenv("GRADSYNC_LAUNCHER", "torchrun", 1);
     gs_confirm_death(REPORT_LIMIT_S);
     _exit(0);

@@ -1,3 +1,4 @@
+/* Copies the ranks' output a whole line at a time, with the rank in front. */
 #include "cli/run/run.h"
 
 #include "base/system.h"
@@ -6,6 +7,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
+#include <pty.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -49,15 +51,10 @@ run_relay *run_relay_create(const run_job *job) {
 
 static bool open_terminal(int ends[2]) {
     struct termios settings;
-    ends[0] = posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC);
-    if (ends[0] < 0)
+    if (openpty(&ends[0], &ends[1], NULL, NULL, NULL) != 0)
         return false;
-    const char *name = grantpt(ends[0]) == 0 && unlockpt(ends[0]) == 0 ? ptsname(ends[0]) : NULL;
-    ends[1] = name ? open(name, O_WRONLY | O_NOCTTY | O_CLOEXEC) : -1;
-    if (ends[1] < 0) {
-        close(ends[0]);
-        return false;
-    }
+    for (int end = 0; end < 2; end++)
+        fcntl(ends[end], F_SETFD, FD_CLOEXEC);
     if (tcgetattr(ends[1], &settings) == 0) {
         cfmakeraw(&settings);
         tcsetattr(ends[1], TCSANOW, &settings);

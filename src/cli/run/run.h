@@ -29,35 +29,6 @@ static inline bool run_stops_job(int signal) {
     return signal == SIGTERM || signal == SIGINT || signal == SIGHUP || signal == SIGQUIT;
 }
 
-/* ---- The environment ------------------------------------------------------------------------- */
-
-/* Checks the job's machines, and sets the environment variables that all of its ranks share. */
-
-typedef struct run_cluster {
-    int nodes, node_rank; /* -1 if not given */
-    const char *address;
-} run_cluster;
-
-/* `ranks` is the number on each machine. Returns 0, or an exit status after a message. */
-int run_set_environment(run_cluster where, int ranks);
-
-/* ---- The witness ----------------------------------------------------------------------------- */
-
-/* A signal does not say whether it was sent to one process or to a whole process group. The witness
- * is an idle process in the launcher's group that blocks every signal. If a signal is pending there
- * too, then the ranks have had it, and passing it on would deliver it twice. */
-
-typedef struct run_witness {
-    pid_t pid;
-    int socket;
-} run_witness;
-
-/* Returns false, with errno set, if the process cannot be started. */
-bool run_witness_start(const run_job *job, run_witness *witness);
-/* Whether the same sender has sent the witness this signal since the last such question. */
-bool run_witness_received(const run_witness *witness, const siginfo_t *signal);
-void run_witness_stop(const run_witness *witness);
-
 /* ---- The launcher ---------------------------------------------------------------------------- */
 
 /* The launcher: the process that the user started, which receives the signals for the job. */
@@ -79,12 +50,6 @@ void run_explain_script(char *const *program);
 
 /* Starts one rank, and finds every process that descends from this one. */
 
-void run_set_rank_variables(int rank, int local_rank);
-
-/* `outputs` become the rank's standard output and error unless they are -1. Returns 0, or an exit
- * status after printing why the program could not be started. */
-int run_start_rank(const run_job *job, int local_rank, pid_t group, const int outputs[2],
-                   pid_t *pid);
 /* Whether a signal has stopped the process. */
 bool run_is_stopped(pid_t pid);
 /* Leaves out the members of process group `spared`, unless that is 0. */

@@ -1,3 +1,4 @@
+/* The process that watches the ranks, replaces them, and ends the job as a whole. */
 #include "cli/run/run.h"
 
 #include "base/system.h"

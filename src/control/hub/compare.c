@@ -1,3 +1,4 @@
+/* Comparing the ranks' calls, which finds a mismatch or a rank that has left early. */
 #include "control/hub/hub.h"
 
 #include "control/internal.h"

@@ -136,7 +136,8 @@ static void close_if_done(const gs_hub *hub, gs_peer *peer) {
     }
 }
 
-void gs_hub_send(gs_hub *hub, int rank, bool is_tick) {
+/* Sends all that is pending for the rank. A status that is not urgent waits for a tick. */
+static void hub_send(gs_hub *hub, int rank, bool is_tick) {
     gs_peer *peer = &hub->peers[rank];
     for (int turn = 0; gs_link_flush(&peer->link); turn++) {
         if (turn == MESSAGES_PER_TURN) {
@@ -292,7 +293,7 @@ void gs_hub_serve(gs_hub *hub, bool is_tick) {
         hub->status.flags |= GS_HUB_ALL_NOTIFIED;
     /* Rank 0 is sent its messages last, because its process may exit as soon as it has them. */
     for (int rank = hub->size - 1; rank >= 0; rank--)
-        gs_hub_send(hub, rank, is_tick);
+        hub_send(hub, rank, is_tick);
 }
 
 bool gs_hub_can_leave(const gs_hub *hub) {

@@ -98,13 +98,6 @@ bool gs_hub_can_leave(const gs_hub *hub);
 void gs_hub_leave(gs_hub *hub);
 bool gs_hub_has_others(const gs_hub *hub);
 
-/* ---- Sending --------------------------------------------------------------------------------- */
-
-/* What the hub sends to each rank. */
-
-/* Sends all that is pending for the rank. A status that is not urgent waits for a tick. */
-void gs_hub_send(gs_hub *hub, int rank, bool is_tick);
-
 /* ---- Comparing calls ------------------------------------------------------------------------- */
 
 /* The hub compares every rank's calls with a reference: the longest run that any rank has

@@ -1,3 +1,4 @@
+/* Asking every rank for its status, to name the ranks that the others wait for. */
 #include "control/hub/hub.h"
 
 #include "control/internal.h"

@@ -88,13 +88,12 @@ static gradsync_status begin(gs_checkpoint *self) {
     self->rank = gradsync_rank(self->group);
     self->ranks = gradsync_num_workers(self->group);
     GS_TRY(gs_operation_issue(self->group, call, NULL));
-    if (backend->ops->copy)
-        GS_TRY(backend->ops->copy(backend, NULL, NULL, 0, true, self->stream));
+    GS_TRY(backend->ops->wait(backend, self->stream));
     GS_TRY(gs_tensor_list_compare(backend->control, "a checkpoint", &self->tensors));
     self->scratch = self->buffer = malloc(GS_SCRATCH_BYTES);
     if (!self->buffer)
         return gs_out_of_memory("a checkpoint");
-    if (backend->ops->scratch && self->ranks > 1)
+    if (backend->ops->has_streams && self->ranks > 1)
         GS_TRY(backend->ops->scratch(backend, (void **)&self->scratch));
     bool has_path = self->rank != 0 || (self->path && *self->path);
     return gs_checkpoint_share_status(
@@ -104,11 +103,11 @@ static gradsync_status begin(gs_checkpoint *self) {
 gradsync_status gs_checkpoint_run(gs_checkpoint request, const gradsync_tensor *tensors,
                                   size_t num_tensors, gradsync_status (*run)(gs_checkpoint *)) {
     gradsync_status status = check_arguments(&request, tensors, num_tensors);
-    if (status == GRADSYNC_OK) {
+    if (status == GRADSYNC_OK)
         status = begin(&request);
-        status = gs_group_propagate_and_drain(
-            request.group, status == GRADSYNC_OK ? run(&request) : status, request.stream);
-    }
+    if (status == GRADSYNC_OK)
+        status = run(&request);
+    status = gs_group_return(request.group, status, request.stream);
     gs_tensor_list_free(&request.tensors);
     free(request.buffer);
     return status;
@@ -189,7 +188,7 @@ static char *own_address(const relay *self, const gs_piece *piece) {
 }
 
 static bool is_on_gpu(const relay *self, const gs_piece *piece) {
-    return self->backend->ops->copy && !tensor_of(self, piece)->on_host;
+    return self->backend->ops->has_streams && !tensor_of(self, piece)->on_host;
 }
 
 /* Copies this rank's pieces into the buffer for a save, and out of it for a load. */
@@ -209,7 +208,7 @@ static gradsync_status copy_own_pieces(const relay *self, const batch *current) 
 
 static gradsync_status copy_scratch(const relay *self, size_t bytes, bool to_buffer) {
     const gs_checkpoint *call = self->call;
-    if (!self->backend->ops->copy)
+    if (call->scratch == call->buffer)
         return GRADSYNC_OK;
     return self->backend->ops->copy(self->backend, call->scratch, call->buffer, bytes, to_buffer,
                                     call->stream);
@@ -263,7 +262,7 @@ static gradsync_status save_batch(relay *self, const batch *current) {
         GS_TRY(merge_pieces(self, current));
     } else {
         int owner = current->pieces[0].owner;
-        char *in_place = address_in_place(self, current, self->backend->ops->copy != NULL);
+        char *in_place = address_in_place(self, current, self->backend->ops->has_streams);
         if (call->rank == owner && !in_place) {
             GS_TRY(copy_own_pieces(self, current));
             GS_TRY(copy_scratch(self, current->bytes, false));
@@ -277,7 +276,7 @@ static gradsync_status save_batch(relay *self, const batch *current) {
 
 static gradsync_status load_batch(relay *self, const batch *current) {
     gs_checkpoint *call = self->call;
-    bool has_gpu = self->backend->ops->copy != NULL;
+    bool has_gpu = self->backend->ops->has_streams;
     char *in_place = address_in_place(self, current, has_gpu && current->needs_transfer);
     if (call->rank == 0) {
         bool reads_in_place = in_place && !is_on_gpu(self, current->pieces);

@@ -16,6 +16,19 @@
 
 /* ---- The file to load ------------------------------------------------------------------------ */
 
+/* The file that rank 0 loads from. What is wrong with it is FILE. */
+
+/* It starts as GS_NO_SOURCE_FILE. */
+typedef struct gs_source_file {
+    int descriptor;
+    struct stat when_opened;
+    char *header_text;
+    gs_file_header header;
+    size_t data_at;
+} gs_source_file;
+
+#define GS_NO_SOURCE_FILE ((gs_source_file){.descriptor = -1})
+
 static gradsync_status read_at(const gs_source_file *file, char *bytes, size_t count, size_t at) {
     for (size_t end = at + count; at < end;) {
         ssize_t got = pread(file->descriptor, bytes, end - at, (off_t)at);
@@ -31,8 +44,9 @@ static gradsync_status read_at(const gs_source_file *file, char *bytes, size_t c
     return GRADSYNC_OK;
 }
 
-gradsync_status gs_source_file_read(const gs_source_file *file, const gs_file_tensor *tensor,
-                                    size_t at, char *bytes, size_t count) {
+/* Reads from byte `at` of a tensor. Any thread may call this. */
+static gradsync_status source_file_read(const gs_source_file *file, const gs_file_tensor *tensor,
+                                        size_t at, char *bytes, size_t count) {
     gradsync_status status = read_at(file, bytes, count, file->data_at + tensor->begin + at);
     if (status == GRADSYNC_OK)
         return status;
@@ -56,7 +70,8 @@ static gradsync_status check_length(const gs_source_file *file) {
     return GRADSYNC_OK;
 }
 
-gradsync_status gs_source_file_open(gs_source_file *file, const char *path) {
+/* Reads the header, and checks that the file has the length that it says. */
+static gradsync_status source_file_open(gs_source_file *file, const char *path) {
     char prefix[GS_HEADER_PREFIX_BYTES];
     size_t length;
     /* Without O_NONBLOCK, opening a named pipe would wait for a writer. */
@@ -82,7 +97,7 @@ gradsync_status gs_source_file_open(gs_source_file *file, const char *path) {
     return check_length(file);
 }
 
-gradsync_status gs_source_file_check_unchanged(const gs_source_file *file) {
+static gradsync_status source_file_check_unchanged(const gs_source_file *file) {
     const struct stat *then = &file->when_opened;
     struct stat now;
     if (fstat(file->descriptor, &now) != 0)
@@ -93,13 +108,21 @@ gradsync_status gs_source_file_check_unchanged(const gs_source_file *file) {
     return GRADSYNC_OK;
 }
 
-void gs_source_file_close(gs_source_file *file) {
+static void source_file_close(gs_source_file *file) {
     gs_descriptor_close(&file->descriptor);
     gs_file_header_free(&file->header);
     free(file->header_text);
 }
 
 /* ---- Verifying ------------------------------------------------------------------------------- */
+
+/* The first pass of a load: reads the tensors and checks them, before any is overwritten. */
+
+/* A tensor that the caller has asked for. */
+typedef struct gs_wanted {
+    const gs_file_tensor *in_file;
+    _Atomic uint32_t checksum; /* of what has been read; it starts at 0 */
+} gs_wanted;
 
 /* Several threads share this pass, so that it adds little to the one that delivers the bytes. Each
  * takes one long run of the tensors' bytes, through a descriptor of its own, so that the kernel
@@ -139,7 +162,7 @@ static gradsync_status read_part(const worker *self, const gs_source_file *file,
     uint32_t checksum = 0;
     for (size_t at = begin; at < end && !self->shared->has_error; at += BLOCK) {
         size_t count = gs_min(end - at, BLOCK);
-        GS_TRY(gs_source_file_read(file, tensor->in_file, at, self->block, count));
+        GS_TRY(source_file_read(file, tensor->in_file, at, self->block, count));
         if (tensor->in_file->has_checksum)
             checksum = gs_crc32(checksum, self->block, count);
         self->shared->blocks_read++;
@@ -223,8 +246,9 @@ static gradsync_status read_all(verifier *self) {
     return worst->status ? gs_error(worst->status, "%s", worst->message) : GRADSYNC_OK;
 }
 
-gradsync_status gs_verify_tensors(gs_checkpoint *call, const gs_source_file *file,
-                                  gs_wanted *wanted) {
+/* On rank 0. `wanted` has an element for each of the call's tensors. */
+static gradsync_status verify_tensors(gs_checkpoint *call, const gs_source_file *file,
+                                      gs_wanted *wanted) {
     GS_TRY(read_all(&(verifier){.call = call, .file = file, .wanted = wanted}));
     for (const gs_wanted *tensor = wanted; tensor < wanted + call->tensors.count; tensor++)
         if (tensor->in_file->has_checksum && tensor->checksum != tensor->in_file->checksum)
@@ -233,7 +257,7 @@ gradsync_status gs_verify_tensors(gs_checkpoint *call, const gs_source_file *fil
                             ", and the header says %08" PRIx32,
                             tensor->in_file->name, (uint32_t)tensor->checksum,
                             tensor->in_file->checksum);
-    return gs_source_file_check_unchanged(file);
+    return source_file_check_unchanged(file);
 }
 
 /* ---- Loading --------------------------------------------------------------------------------- */
@@ -267,7 +291,7 @@ static gradsync_status check_match(const gradsync_tensor *tensor, const gs_file_
 static gradsync_status check_file(loader *self) {
     const gs_tensor_list *tensors = &self->call->tensors;
     const gs_file_header *header = &self->file.header;
-    GS_TRY(gs_source_file_open(&self->file, self->call->path));
+    GS_TRY(source_file_open(&self->file, self->call->path));
     self->wanted = calloc(tensors->count + 1, sizeof *self->wanted);
     if (!self->wanted)
         return gs_out_of_memory("a checkpoint");
@@ -283,7 +307,7 @@ static gradsync_status check_file(loader *self) {
                             "its header is damaged: tensor \"%s\" has no checksum", name);
         self->wanted[id].in_file = found;
     }
-    return gs_verify_tensors(self->call, &self->file, self->wanted);
+    return verify_tensors(self->call, &self->file, self->wanted);
 }
 
 /* A refusal would promise that nothing has changed, so in the second pass the group fails. */
@@ -296,8 +320,8 @@ static gradsync_status fail_unless_ok(const loader *self, gradsync_status status
 
 static gradsync_status read_piece(void *context, const gs_piece *piece, char *bytes) {
     const loader *self = context;
-    return fail_unless_ok(self, gs_source_file_read(&self->file, self->wanted[piece->id].in_file,
-                                                    piece->at, bytes, piece->bytes));
+    return fail_unless_ok(self, source_file_read(&self->file, self->wanted[piece->id].in_file,
+                                                 piece->at, bytes, piece->bytes));
 }
 
 static gradsync_status read_file(loader *self) {
@@ -305,14 +329,14 @@ static gradsync_status read_file(loader *self) {
     GS_TRY(gs_checkpoint_share_status(call, call->rank == 0 ? check_file(self) : GRADSYNC_OK));
     GS_TRY(gs_move_tensors(call, NULL, read_piece, self));
     if (call->rank == 0)
-        GS_TRY(fail_unless_ok(self, gs_source_file_check_unchanged(&self->file)));
+        GS_TRY(fail_unless_ok(self, source_file_check_unchanged(&self->file)));
     return gs_checkpoint_share_status(call, GRADSYNC_OK);
 }
 
 static gradsync_status load(gs_checkpoint *call) {
     loader self = {.call = call, .file = GS_NO_SOURCE_FILE};
     gradsync_status status = read_file(&self);
-    gs_source_file_close(&self.file);
+    source_file_close(&self.file);
     free(self.wanted);
     return status;
 }

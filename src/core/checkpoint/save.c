@@ -18,6 +18,20 @@
 
 /* ---- Replacing a file ------------------------------------------------------------------------ */
 
+/* A file that takes the place of another in one step, once it is on disk. Errors are FILE. */
+
+/* It starts as GS_NO_NEW_FILE. */
+typedef struct gs_new_file {
+    int directory, descriptor;
+    const char *name; /* the end of the caller's path */
+    char temporary_name[32];
+    bool has_temporary_name;
+    size_t size;
+    size_t flushing, flushed; /* up to here the disk has been given the bytes, and has them */
+} gs_new_file;
+
+#define GS_NO_NEW_FILE ((gs_new_file){.directory = -1, .descriptor = -1})
+
 /* The disk works while later bytes are gathered, and never falls so far behind that one wait for it
  * would look like a hang to the other ranks. */
 enum {
@@ -40,7 +54,7 @@ static gradsync_status open_directory(gs_new_file *file, const char *path) {
     return file->directory >= 0 ? GRADSYNC_OK : refuse("opening its directory");
 }
 
-gradsync_status gs_new_file_create(gs_new_file *file, const char *path, size_t size) {
+static gradsync_status new_file_create(gs_new_file *file, const char *path, size_t size) {
     struct stat old;
     file->size = size;
     GS_TRY(open_directory(file, path));
@@ -80,14 +94,16 @@ static gradsync_status flush(const gs_new_file *file, size_t *from, size_t to, u
     return GRADSYNC_OK;
 }
 
-gradsync_status gs_new_file_flush_some(gs_new_file *file, bool *done) {
+/* Waits until the disk has one more stretch of the file. *done says that it has all of it. */
+static gradsync_status new_file_flush_some(gs_new_file *file, bool *done) {
     size_t to = gs_min(file->flushed + STRETCH, file->size);
     *done = to == file->size;
     return flush(file, &file->flushed, to,
                  SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
 }
 
-gradsync_status gs_new_file_write(gs_new_file *file, const char *bytes, size_t count, size_t at) {
+static gradsync_status new_file_write(gs_new_file *file, const char *bytes, size_t count,
+                                      size_t at) {
     /* A write beyond the limit would raise SIGXFSZ, which ends the process. */
     struct rlimit limit;
     if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < file->size)
@@ -106,7 +122,7 @@ gradsync_status gs_new_file_write(gs_new_file *file, const char *bytes, size_t c
     bool done;
     if (at >= file->flushing + STRETCH)
         GS_TRY(flush(file, &file->flushing, at - at % STRETCH, SYNC_FILE_RANGE_WRITE));
-    return at > file->flushed + MOST_UNFLUSHED ? gs_new_file_flush_some(file, &done) : GRADSYNC_OK;
+    return at > file->flushed + MOST_UNFLUSHED ? new_file_flush_some(file, &done) : GRADSYNC_OK;
 }
 
 /* Another process that saves to the same path may have taken the name. */
@@ -117,7 +133,7 @@ static bool still_has_temporary_name(const gs_new_file *file) {
            named.st_ino == own.st_ino;
 }
 
-gradsync_status gs_new_file_publish(gs_new_file *file) {
+static gradsync_status new_file_publish(gs_new_file *file) {
     if (fsync(file->descriptor) != 0)
         return refuse("writing");
     /* A link cannot replace a file, so it goes to the temporary name first. */
@@ -138,7 +154,8 @@ gradsync_status gs_new_file_publish(gs_new_file *file) {
     return GRADSYNC_OK;
 }
 
-void gs_new_file_close(gs_new_file *file) {
+/* Removes the file unless it has been published. */
+static void new_file_close(gs_new_file *file) {
     if (still_has_temporary_name(file))
         (void)unlinkat(file->directory, file->temporary_name, 0);
     gs_descriptor_close(&file->descriptor);
@@ -184,8 +201,8 @@ static gradsync_status write_piece(void *context, const gs_piece *piece, char *b
     saver *self = context;
     gs_placement *placement = &self->placements[piece->id];
     placement->checksum = gs_crc32(placement->checksum, bytes, piece->bytes);
-    return gs_new_file_write(&self->file, bytes, piece->bytes,
-                             self->data_at + placement->begin + piece->at);
+    return new_file_write(&self->file, bytes, piece->bytes,
+                          self->data_at + placement->begin + piece->at);
 }
 
 static gradsync_status complete_file(saver *self) {
@@ -194,14 +211,14 @@ static gradsync_status complete_file(saver *self) {
     if (!header)
         return gs_out_of_memory("a checkpoint's header");
     gs_file_header_write(tensors->of, self->placements, tensors->count, header);
-    gradsync_status status = gs_new_file_write(&self->file, header, self->data_at, 0);
+    gradsync_status status = new_file_write(&self->file, header, self->data_at, 0);
     free(header);
     GS_TRY(status);
     for (bool done = false; !done;) {
-        GS_TRY(gs_new_file_flush_some(&self->file, &done));
+        GS_TRY(new_file_flush_some(&self->file, &done));
         GS_TRY(gs_checkpoint_report_progress(self->call));
     }
-    return gs_new_file_publish(&self->file);
+    return new_file_publish(&self->file);
 }
 
 static gradsync_status write_file(saver *self) {
@@ -209,7 +226,7 @@ static gradsync_status write_file(saver *self) {
     GS_TRY(place_tensors(self));
     size_t size = self->data_at + self->data_bytes;
     GS_TRY(gs_checkpoint_share_status(
-        call, call->rank == 0 ? gs_new_file_create(&self->file, call->path, size) : GRADSYNC_OK));
+        call, call->rank == 0 ? new_file_create(&self->file, call->path, size) : GRADSYNC_OK));
     GS_TRY(gs_move_tensors(call, self->order, write_piece, self));
     return gs_checkpoint_share_status(call, call->rank == 0 ? complete_file(self) : GRADSYNC_OK);
 }
@@ -217,7 +234,7 @@ static gradsync_status write_file(saver *self) {
 static gradsync_status save(gs_checkpoint *call) {
     saver self = {.call = call, .file = GS_NO_NEW_FILE};
     gradsync_status status = write_file(&self);
-    gs_new_file_close(&self.file);
+    new_file_close(&self.file);
     free(self.order);
     free(self.placements);
     return status;

@@ -1,3 +1,4 @@
+/* Finding the first thing on which the ranks differ. */
 #include "core/group/group.h"
 
 #include "base/portable.h"

@@ -1,3 +1,4 @@
+/* gradsync_allocate(), and the memory that a group has given out. */
 #include "core/group/group.h"
 
 #include "base/log.h"
@@ -50,7 +51,8 @@ gradsync_status gradsync_allocate(gradsync_group *group, size_t bytes, void **da
         return gs_error(GRADSYNC_ERR_ARGUMENT, "bytes is %zu, which is more than memory can hold",
                         bytes);
     gs_allocation *allocation = NULL;
-    gradsync_status status = gs_group_propagate(group, allocate(group, bytes, &allocation));
+    gradsync_status status =
+        gs_group_return(group, allocate(group, bytes, &allocation), GS_NO_STREAM);
     if (!allocation)
         return status;
     if (status != GRADSYNC_OK) {

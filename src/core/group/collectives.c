@@ -6,8 +6,6 @@
 
 /* ---- Equal counts ---------------------------------------------------------------------------- */
 
-/* The plain collectives. */
-
 static gradsync_status check_op(gradsync_dtype dtype, gradsync_op op) {
     if ((unsigned)op > GRADSYNC_MAX)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "op is %d, which is no gradsync_op", (int)op);
@@ -54,7 +52,7 @@ static gradsync_status check_request(const gradsync_group *group, const request 
     return status == GRADSYNC_OK ? status : gs_prefix_error(status, "%s: data", r->name);
 }
 
-static gradsync_status run(gradsync_group *group, request r, gradsync_stream stream) {
+static gradsync_status issue(gradsync_group *group, request r, gradsync_stream stream) {
     bool captured;
     gs_allocation *allocation;
     GS_TRY(check_request(group, &r, &allocation));
@@ -72,7 +70,14 @@ static gradsync_status run(gradsync_group *group, request r, gradsync_stream str
         call.allocation = allocation->number;
         call.offset = (uint64_t)((char *)r.data - allocation->data);
     }
-    return gs_operation_run_collective(group, call, r.data, stream);
+    gs_logged_call logged;
+    GS_TRY(gs_operation_issue(group, call, &logged));
+    logged.allocation = allocation;
+    return gs_backend_of(group)->ops->collective(gs_backend_of(group), &logged, r.data, stream);
+}
+
+static gradsync_status run(gradsync_group *group, request r, gradsync_stream stream) {
+    return gs_group_return(group, issue(group, r, stream), stream);
 }
 
 gradsync_status gradsync_sync_gradients(gradsync_group *group, float *gradients, size_t count,
@@ -116,8 +121,8 @@ static gradsync_status run_on_host(gradsync_group *group, gs_call call, void *va
         return GRADSYNC_OK;
     gs_backend *backend = gs_backend_of(group);
     gs_logged_call logged;
-    GS_TRY(gs_group_propagate(group, gs_operation_issue(group, call, &logged)));
-    return gs_group_propagate(group, backend->ops->scalars(backend, &logged, values));
+    GS_TRY(gs_operation_issue(group, call, &logged));
+    return backend->ops->scalars(backend, &logged, values);
 }
 
 gradsync_status gradsync_all_reduce_scalars(gradsync_group *group, double *values, size_t count,
@@ -129,7 +134,7 @@ gradsync_status gradsync_all_reduce_scalars(gradsync_group *group, double *value
         return gs_error(GRADSYNC_ERR_ARGUMENT, "all_reduce_scalars: values is NULL");
     gs_call call = {
         .kind = GS_CALL_SCALARS, .dtype = GRADSYNC_F64, .op = (uint8_t)op, .count = count};
-    return run_on_host(group, call, values);
+    return gs_group_return(group, run_on_host(group, call, values), GS_NO_STREAM);
 }
 
 gradsync_status gradsync_broadcast_host(gradsync_group *group, void *data, size_t bytes, int root) {
@@ -140,24 +145,31 @@ gradsync_status gradsync_broadcast_host(gradsync_group *group, void *data, size_
         return gs_error(GRADSYNC_ERR_ARGUMENT, "broadcast_host: data is NULL");
     gs_call call = {
         .kind = GS_CALL_BROADCAST_HOST, .dtype = GRADSYNC_U8, .root = root, .count = bytes};
-    return run_on_host(group, call, data);
+    return gs_group_return(group, run_on_host(group, call, data), GS_NO_STREAM);
 }
 
-gradsync_status gradsync_barrier(gradsync_group *group) {
+static gradsync_status barrier(gradsync_group *group) {
     GS_TRY(check_blocking_call(group, "barrier"));
     if (!gs_communicates(group))
         return gs_group_wait(group);
     gs_backend *backend = gs_backend_of(group);
     gs_logged_call logged;
-    GS_TRY(gs_group_propagate(
-        group, gs_operation_issue(group, (gs_call){.kind = GS_CALL_BARRIER}, &logged)));
-    return gs_group_propagate(group, backend->ops->barrier(backend, &logged));
+    GS_TRY(gs_operation_issue(group, (gs_call){.kind = GS_CALL_BARRIER}, &logged));
+    return backend->ops->barrier(backend, &logged);
 }
 
-gradsync_status gradsync_wait(gradsync_group *group) {
+gradsync_status gradsync_barrier(gradsync_group *group) {
+    return gs_group_return(group, barrier(group), GS_NO_STREAM);
+}
+
+static gradsync_status wait_for_work(const gradsync_group *group) {
     GS_TRY(gs_group_check(group));
     GS_TRY(gs_group_check_not_captured(group));
     return gs_group_wait(group);
+}
+
+gradsync_status gradsync_wait(gradsync_group *group) {
+    return gs_group_return(group, wait_for_work(group), GS_NO_STREAM);
 }
 
 /* ---- All-to-all ------------------------------------------------------------------------------ */
@@ -260,13 +272,19 @@ static gradsync_status check_runs(const gradsync_group *group, const gs_all_to_a
     return GRADSYNC_OK;
 }
 
-static gradsync_status exchange(const gradsync_group *group, gs_call call,
-                                const gs_all_to_all *runs, gradsync_stream stream) {
-    gs_backend *backend = gs_backend_of(group);
+static gradsync_status all_to_all(const gradsync_group *group, const gs_all_to_all *runs,
+                                  gradsync_dtype dtype, gradsync_stream stream) {
+    bool captured;
+    GS_TRY(check_runs(group, runs, dtype));
+    GS_TRY(gs_group_is_capturing(group, stream, &captured));
+    GS_TRY(gs_operation_check_capture(group, "all_to_all", captured));
+    gs_call call = {.kind = GS_CALL_ALL_TO_ALL,
+                    .dtype = (uint8_t)dtype,
+                    .flags = captured ? GS_CALL_CAPTURED : 0};
     gs_logged_call logged;
     GS_TRY(gs_operation_issue(group, call, &logged));
     GS_TRY(compare_counts(gs_control_of(group), runs));
-    return backend->ops->all_to_all(backend, &logged, runs, stream);
+    return gs_backend_of(group)->ops->all_to_all(gs_backend_of(group), &logged, runs, stream);
 }
 
 gradsync_status gradsync_all_to_all(gradsync_group *group, const void *send,
@@ -274,12 +292,5 @@ gradsync_status gradsync_all_to_all(gradsync_group *group, const void *send,
                                     const size_t *receive_counts, gradsync_dtype dtype,
                                     gradsync_stream stream) {
     gs_all_to_all runs = {send, send_counts, receive, receive_counts};
-    bool captured;
-    GS_TRY(check_runs(group, &runs, dtype));
-    GS_TRY(gs_group_is_capturing(group, stream, &captured));
-    GS_TRY(gs_operation_check_capture(group, "all_to_all", captured));
-    gs_call call = {.kind = GS_CALL_ALL_TO_ALL,
-                    .dtype = (uint8_t)dtype,
-                    .flags = captured ? GS_CALL_CAPTURED : 0};
-    return gs_group_propagate_and_drain(group, exchange(group, call, &runs, stream), stream);
+    return gs_group_return(group, all_to_all(group, &runs, dtype, stream), stream);
 }

@@ -65,25 +65,40 @@ gradsync_status gs_settings_read(const gradsync_group_config *config, gradsync_g
     if ((unsigned)settings->config.memory > GRADSYNC_MEMORY_HOST)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "memory is %d, which is no gradsync_memory",
                         (int)settings->config.memory);
-    settings->ops = gs_backend_for(settings->config.memory);
-    if (!settings->ops)
-        return gs_error(GRADSYNC_ERR_UNSUPPORTED,
-                        "this gradsync was built without CUDA, so it has no GPU; set memory to "
-                        "GRADSYNC_MEMORY_HOST");
     GS_TRY(resolve_timeout(&settings->config.timeout_s));
     GS_TRY(read_profile_setting(&settings->profile));
     GS_TRY(resolve_min_workers(settings));
     return gs_log_check_setting();
 }
 
+static gradsync_status find_backend(gs_settings *settings, int needed_devices) {
+    const gs_cuda_module *cuda = NULL;
+    if (settings->config.memory == GRADSYNC_MEMORY_CUDA) {
+        GS_TRY(gs_cuda_module_load(&cuda));
+        GS_TRY(cuda->probe(needed_devices));
+    }
+    settings->ops = cuda ? cuda->ops : &gs_host_backend;
+    return GRADSYNC_OK;
+}
+
+int gradsync_device_count(void) {
+    const gs_cuda_module *cuda;
+    char earlier_error[GS_MESSAGE_SIZE];
+    gs_save_error(earlier_error);
+    if (gs_cuda_module_load(&cuda) == GRADSYNC_OK)
+        return cuda->device_count();
+    gs_set_error("%s", earlier_error);
+    return 0;
+}
+
 gradsync_status gs_settings_probe(gs_settings *settings, int needed_devices) {
-    settings->probed = settings->ops->probe ? settings->ops->probe(needed_devices) : GRADSYNC_OK;
+    settings->probed = find_backend(settings, needed_devices);
     if (settings->probed != GRADSYNC_OK)
         gs_save_error(settings->probe_message);
     return settings->probed;
 }
 
-gradsync_status gs_settings_probe_result(const gs_settings *settings) {
+static gradsync_status probe_result(const gs_settings *settings) {
     return settings->probed == GRADSYNC_OK
                ? GRADSYNC_OK
                : gs_error(settings->probed, "%s", settings->probe_message);
@@ -109,7 +124,7 @@ static gradsync_status open_backend(const gs_settings *settings, gs_generation *
                                   -1,
                                   settings->parent,
                                   settings->parent ? settings->parent : settings->same_device_as};
-    GS_TRY(gs_settings_probe_result(settings));
+    GS_TRY(probe_result(settings));
     GS_TRY(gs_require_agreement(generation->control, "the group", 2, describe_setting, settings));
     if (settings->config.memory == GRADSYNC_MEMORY_HOST && rank_info->machines > 1)
         return gs_error(GRADSYNC_ERR_UNSUPPORTED,
@@ -119,7 +134,7 @@ static gradsync_status open_backend(const gs_settings *settings, gs_generation *
     bool by_rank = settings->choose_by_rank && (rank_info->size > 1 || rank_info->local_rank > 0);
     if (request.same_device_as)
         request.device = request.same_device_as->device;
-    else if (settings->ops->choose_device)
+    else
         GS_TRY(settings->ops->choose_device(by_rank ? rank_info->local_rank : -1, &request.device));
     return settings->ops->open(&request, &generation->backend);
 }
@@ -131,15 +146,15 @@ static void close_parts(const gs_generation *generation) {
 }
 
 gradsync_status gs_generation_open(const gs_settings *settings, gs_control *control,
-                                   gs_generation **generation) {
+                                   gs_interrupt *interrupt, gs_generation **generation) {
     gs_generation draft = {.control = control, .rank_info = *gs_control_rank_info(control)};
     draft.communicates = draft.rank_info.size > 1 || settings->config.no_passthrough;
-    gs_control_set_interrupt(control, gs_interrupt_of(settings));
+    gs_control_set_interrupt(control, interrupt);
     gs_generation *opened = malloc(sizeof *opened);
     gradsync_status status =
         opened ? open_backend(settings, &draft) : gs_out_of_memory("the group");
     if (status != GRADSYNC_OK) {
-        status = gs_propagate_failure(control, status);
+        status = gs_control_propagate(control, status);
         char message[GS_MESSAGE_SIZE];
         gs_save_error(message);
         close_parts(&draft);
@@ -168,14 +183,16 @@ gradsync_status gs_group_create(const gs_settings *settings, gs_control *control
                                 gradsync_group **group) {
     gradsync_group *created = calloc(1, sizeof *created);
     if (!created) {
-        gradsync_status status = gs_propagate_failure(control, gs_out_of_memory("the group"));
+        gradsync_status status = gs_control_propagate(control, gs_out_of_memory("the group"));
         gs_control_destroy(control);
         return status;
     }
     created->config = settings->config;
+    created->interrupt = gs_interrupt_of(&settings->config);
     created->profile = settings->profile;
     gs_generation *generation = NULL;
-    gradsync_status status = gs_generation_open(settings, control, &generation);
+    gradsync_status status =
+        gs_generation_open(settings, control, &created->interrupt, &generation);
     created->generation = generation;
     if (status == GRADSYNC_OK)
         *group = created;
@@ -184,65 +201,61 @@ gradsync_status gs_group_create(const gs_settings *settings, gs_control *control
     return status;
 }
 
-static double probe_for_timeout(gs_settings *settings) {
+static gradsync_status join_members(const gs_settings *settings, const gs_rendezvous *rendezvous,
+                                    gs_elastic **elastic, gradsync_group **group) {
+    gs_interrupt interrupt = gs_interrupt_of(&settings->config);
+    gs_control *control;
     double timeout_s = settings->config.timeout_s;
-    return gs_settings_probe(settings, 1) == GRADSYNC_OK ? timeout_s
-                                                         : fmin(timeout_s, no_device_timeout_s);
+    if (settings->probed != GRADSYNC_OK)
+        timeout_s = fmin(timeout_s, no_device_timeout_s);
+    /* A single rank has nobody to outlive it, so it needs no part in recovery. */
+    if (rendezvous->size == 1)
+        GS_TRY(gs_control_join(&(gs_rendezvous){.size = 1}, timeout_s, NULL, &control));
+    else if (settings->config.min_workers > 0)
+        GS_TRY(gs_elastic_join(settings, rendezvous, gs_wait_start(timeout_s, &interrupt), elastic,
+                               &control));
+    else
+        GS_TRY(gs_control_join(rendezvous, timeout_s, &interrupt, &control));
+    return gs_group_create(settings, control, group);
 }
 
-/* A rank without a device reports that, rather than what followed from it. */
-static gradsync_status after_joining(const gs_settings *settings, gradsync_status joined,
-                                     gs_control *control, gradsync_group **group) {
-    gradsync_status status =
-        joined == GRADSYNC_OK ? gs_group_create(settings, control, group) : joined;
-    return settings->probed == GRADSYNC_OK || status == settings->probed
-               ? status
-               : gs_settings_probe_result(settings);
-}
-
-static gradsync_status join_recoverable(gs_settings *settings, const gs_rendezvous *rendezvous,
-                                        gradsync_group **group) {
-    if (settings->config.min_workers > rendezvous->size)
+static gradsync_status join(gs_settings *settings, const gs_rendezvous *rendezvous,
+                            gradsync_group **group) {
+    if (rendezvous->size > 1 && settings->config.min_workers > rendezvous->size)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "%s is %d, but the group has only %d rank(s)",
                         settings->min_workers_is_default ? "GRADSYNC_MIN_WORKERS" : "min_workers",
                         settings->config.min_workers, rendezvous->size);
-    double timeout_s = probe_for_timeout(settings);
-    gs_elastic *elastic;
-    gs_control *control = NULL;
-    gradsync_status joined = gs_elastic_join(settings, rendezvous, timeout_s, &elastic, &control);
-    gradsync_status status = after_joining(settings, joined, control, group);
+    if (!gs_is_failure(gs_settings_probe(settings, 1)))
+        GS_TRY(settings->probed);
+    gs_elastic *elastic = NULL;
+    gradsync_status status = join_members(settings, rendezvous, &elastic, group);
     if (status != GRADSYNC_OK) {
         gs_elastic_leave(elastic);
-        return status;
+        /* A rank without a device reports that, rather than what followed from it. */
+        return settings->probed == GRADSYNC_OK || status == settings->probed
+                   ? status
+                   : probe_result(settings);
     }
-    elastic->group = *group;
-    elastic->group->elastic = elastic;
+    if (elastic)
+        elastic->group = *group;
+    (*group)->elastic = elastic;
     return GRADSYNC_OK;
 }
 
 gradsync_status gradsync_group_from_env(const gradsync_group_config *config,
                                         gradsync_group **group) {
     gs_settings settings;
-    gs_control *control = NULL;
+    gs_rendezvous rendezvous;
     GS_TRY(gs_settings_read(config, group, &settings));
+    GS_TRY(gs_rendezvous_from_env(&rendezvous));
     settings.choose_by_rank = !settings.config.keep_device;
-    /* A single rank has nobody to outlive it, so it needs no part in recovery. */
-    gs_rendezvous rendezvous = {.size = 1};
-    if (settings.config.min_workers > 0)
-        GS_TRY(gs_rendezvous_from_env(&rendezvous));
-    if (rendezvous.size > 1)
-        return join_recoverable(&settings, &rendezvous, group);
-    gs_interrupt interrupt = gs_interrupt_of(&settings);
-    gs_set_joining_interrupt(&interrupt);
-    gradsync_status joined = gs_control_from_env(probe_for_timeout(&settings), &control);
-    gs_set_joining_interrupt(NULL);
-    return after_joining(&settings, joined, control, group);
+    return join(&settings, &rendezvous, group);
 }
 
 gradsync_status gradsync_id_create(gradsync_id *id) {
     if (!id)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "id is NULL");
-    return gs_control_create_id(false, id);
+    return gs_id_create(false, id);
 }
 
 gradsync_status gs_check_num_workers(int num_workers) {
@@ -256,7 +269,7 @@ gradsync_status gradsync_group_from_id(const gradsync_id *id, int rank, int num_
                                        const gradsync_group_config *config,
                                        gradsync_group **group) {
     gs_settings settings;
-    gs_control *control = NULL;
+    gs_rendezvous rendezvous;
     GS_TRY(gs_settings_read(config, group, &settings));
     if (!id)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "id is NULL");
@@ -265,31 +278,19 @@ gradsync_status gradsync_group_from_id(const gradsync_id *id, int rank, int num_
         return gs_error(GRADSYNC_ERR_ARGUMENT, "rank is %d, but num_workers is %d", rank,
                         num_workers);
     /* Host memory cannot span machines, so nothing need listen on the network. */
-    gradsync_id used =
-        settings.config.memory == GRADSYNC_MEMORY_HOST ? gs_control_confine_id(id) : *id;
+    gradsync_id used = settings.config.memory == GRADSYNC_MEMORY_HOST ? gs_id_confine(id) : *id;
     /* The variable is for the whole job, of which this group may be a small part. */
     if (settings.min_workers_is_default && settings.config.min_workers > num_workers)
         settings.config.min_workers = num_workers;
-    if (settings.config.min_workers > 0 && num_workers > 1) {
-        gs_rendezvous rendezvous;
-        GS_TRY(gs_rendezvous_from_id(&used, rank, num_workers, &rendezvous));
-        return join_recoverable(&settings, &rendezvous, group);
-    }
-    gs_interrupt interrupt = gs_interrupt_of(&settings);
-    gs_set_joining_interrupt(&interrupt);
-    gradsync_status joined =
-        gs_control_from_id(&used, rank, num_workers, probe_for_timeout(&settings), &control);
-    gs_set_joining_interrupt(NULL);
-    return after_joining(&settings, joined, control, group);
+    GS_TRY(gs_rendezvous_from_id(&used, rank, num_workers, &rendezvous));
+    return join(&settings, &rendezvous, group);
 }
 
 gradsync_status gradsync_group_local(const gradsync_group_config *config, gradsync_group **group) {
     gs_settings settings;
-    gs_control *control;
     GS_TRY(gs_settings_read(config, group, &settings));
     GS_TRY(gs_settings_probe(&settings, 1));
-    GS_TRY(gs_control_alone(settings.config.timeout_s, &control));
-    return gs_group_create(&settings, control, group);
+    return join_members(&settings, &(gs_rendezvous){.size = 1}, NULL, group);
 }
 
 /* ---- Destroying ------------------------------------------------------------------------------ */
@@ -297,7 +298,9 @@ gradsync_status gradsync_group_local(const gradsync_group_config *config, gradsy
 void gradsync_group_destroy(gradsync_group *group) {
     if (!group || gs_control_is_forked_copy(gs_control_of(group)))
         return;
-    (void)gs_group_wait(group);
+    while (group->reducers || group->model_reducers)
+        group->detach_reducer(group->reducers ? group->reducers : group->model_reducers);
+    (void)gs_group_return(group, gs_group_wait(group), GS_NO_STREAM);
     gs_allocations_free(group);
     gs_elastic_leave(group->elastic);
     group->elastic = NULL;
@@ -320,22 +323,19 @@ typedef struct greeting {
     uint64_t machine, inverted_machine;
 } greeting;
 
-static gradsync_status pass_id(const gs_settings *settings, struct ncclComm *comm, int rank,
-                               int size, gradsync_id *id) {
+static gradsync_status pass_id(const gs_cuda_module *cuda, const gradsync_group_config *config,
+                               struct ncclComm *comm, int rank, int size, gradsync_id *id) {
     uint64_t machine = gs_machine_id();
     greeting all = {.machine = machine, .inverted_machine = ~machine};
     if (rank == 0)
-        GS_TRY(gs_control_create_id(size == 1, &all.id));
-    gs_interrupt interrupt = gs_interrupt_of(settings);
-    gs_set_joining_interrupt(&interrupt);
-    gradsync_status status = size == 1 ? GRADSYNC_OK
-                                       : settings->ops->max_over_nccl(comm, &all, sizeof all,
-                                                                      settings->config.timeout_s);
-    gs_set_joining_interrupt(NULL);
+        GS_TRY(gs_id_create(size == 1, &all.id));
+    gs_interrupt interrupt = gs_interrupt_of(config);
+    if (size > 1)
+        GS_TRY(cuda->max_over_nccl(comm, &all, sizeof all, rank,
+                                   gs_wait_start(config->timeout_s, &interrupt)));
     /* On one machine nothing need listen on the network. */
-    *id = all.machine == ~all.inverted_machine ? gs_control_confine_id(&all.id) : all.id;
-    return status == GRADSYNC_OK ? status
-                                 : gs_error(status, "rank %d: %s", rank, gradsync_last_error());
+    *id = all.machine == ~all.inverted_machine ? gs_id_confine(&all.id) : all.id;
+    return GRADSYNC_OK;
 }
 
 gradsync_status gradsync_group_from_nccl(struct ncclComm *comm, const gradsync_group_config *config,
@@ -345,16 +345,14 @@ gradsync_status gradsync_group_from_nccl(struct ncclComm *comm, const gradsync_g
     if (!comm)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "comm is NULL");
     /* The id passes through the GPU, whatever memory the group is for. */
-    settings.ops = gs_backend_for(GRADSYNC_MEMORY_CUDA);
-    if (!settings.ops)
-        return gs_error(GRADSYNC_ERR_UNSUPPORTED,
-                        "this gradsync was built without CUDA, so it cannot use NCCL");
-    GS_TRY(gs_settings_probe(&settings, 1));
+    const gs_cuda_module *cuda;
+    GS_TRY(gs_cuda_module_load(&cuda));
+    GS_TRY(cuda->probe(1));
     int rank, size, device;
     gradsync_id id;
-    GS_TRY(settings.ops->describe_nccl(comm, &rank, &size, &device));
+    GS_TRY(cuda->describe_nccl(comm, &rank, &size, &device));
     GS_TRY(gs_check_num_workers(size));
-    GS_TRY(settings.ops->choose_device(device, &device));
-    GS_TRY(pass_id(&settings, comm, rank, size, &id));
+    GS_TRY(cuda->ops->choose_device(device, &device));
+    GS_TRY(pass_id(cuda, &settings.config, comm, rank, size, &id));
     return gradsync_group_from_id(&id, rank, size, config, group);
 }

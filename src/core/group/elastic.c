@@ -1,3 +1,4 @@
+/* The part of a group with min_workers that outlasts its generations, and joins each of them. */
 #include "core/group/group.h"
 
 #include "base/system.h"
@@ -19,18 +20,16 @@ static void announce(void *context, const gs_node *newcomer) {
 
 static gradsync_status connect_members(const gs_place *place, double limit_s, double timeout_s,
                                        gs_interrupt *interrupt, gs_control **control) {
-    gs_set_joining_interrupt(interrupt);
     limit_s += connecting_per_rank_s * place->rendezvous.size;
-    gradsync_status status = gs_control_join(&place->rendezvous, fmin(limit_s, timeout_s), control);
-    gs_set_joining_interrupt(NULL);
+    gradsync_status status =
+        gs_control_join(&place->rendezvous, fmin(limit_s, timeout_s), interrupt, control);
     if (status == GRADSYNC_OK)
         gs_control_set_timeout(*control, timeout_s);
     return status;
 }
 
 gradsync_status gs_elastic_join(const gs_settings *settings, const gs_rendezvous *rendezvous,
-                                double timeout_s, gs_elastic **joined, gs_control **control) {
-    gs_interrupt interrupt = gs_interrupt_of(settings);
+                                gs_wait wait, gs_elastic **joined, gs_control **control) {
     gs_elastic *elastic = *joined = calloc(1, sizeof *elastic);
     if (!elastic)
         return gs_out_of_memory("the group");
@@ -38,10 +37,10 @@ gradsync_status gs_elastic_join(const gs_settings *settings, const gs_rendezvous
     elastic->seats = rendezvous->size;
     GS_TRY(gs_agent_open(rendezvous, settings->config.min_workers,
                          (gs_agent_owner){elastic, announce}, &elastic->agent));
-    GS_TRY(
-        gs_agent_find_job(elastic->agent, &(gs_patience){timeout_s, &interrupt}, &elastic->place));
+    GS_TRY(gs_agent_find_job(elastic->agent, wait, &elastic->place));
     elastic->has_consistent_state = elastic->place.is_member;
-    return connect_members(&elastic->place, first_connecting_s, timeout_s, &interrupt, control);
+    return connect_members(&elastic->place, first_connecting_s, wait.timeout_s, wait.interrupt,
+                           control);
 }
 
 void gs_elastic_leave(gs_elastic *elastic) {
@@ -68,9 +67,8 @@ gradsync_status gs_elastic_check_abort(const gs_elastic *elastic) {
 
 static bool is_interrupted(void *context) {
     const gs_elastic *elastic = context;
-    const gradsync_group_config *config = &elastic->settings.config;
     return elastic->abort_stage == GS_ABORT_RECORDED ||
-           (config->interrupted && config->interrupted(config->interrupt_context));
+           gs_interrupt_is_requested(&elastic->group->interrupt);
 }
 
 gs_interrupt gs_elastic_interrupt(gs_elastic *elastic) {
@@ -80,8 +78,8 @@ gs_interrupt gs_elastic_interrupt(gs_elastic *elastic) {
 gradsync_status gs_elastic_regroup(gradsync_group *group, gs_place *place) {
     gs_elastic *elastic = group->elastic;
     gs_interrupt interrupt = gs_elastic_interrupt(elastic);
-    gs_patience patience = {gs_control_timeout(gs_control_of(group)), &interrupt};
-    return gs_agent_regroup(elastic->agent, &patience, place);
+    gs_wait wait = gs_wait_start(gs_control_timeout(gs_control_of(group)), &interrupt);
+    return gs_agent_regroup(elastic->agent, wait, place);
 }
 
 gradsync_status gs_elastic_enter(gradsync_group *group, const gs_place *place,
@@ -94,7 +92,7 @@ gradsync_status gs_elastic_enter(gradsync_group *group, const gs_place *place,
                            &interrupt, &control));
     gs_settings settings = elastic->settings;
     settings.same_device_as = gs_backend_of(group);
-    GS_TRY(gs_generation_open(&settings, control, &next));
+    GS_TRY(gs_generation_open(&settings, control, &group->interrupt, &next));
     elastic->place = *place;
     group->splits = 0;
     *old = atomic_exchange(&group->generation, next);

@@ -5,8 +5,6 @@
 
 /* ---- Queries and checks ---------------------------------------------------------------------- */
 
-/* A group once it exists: queries, failure, and the checks that its calls share. */
-
 int gradsync_rank(const gradsync_group *group) {
     return group ? gs_rank_info_of(group)->rank : -1;
 }
@@ -69,33 +67,24 @@ gradsync_status gs_group_check_buffer(const gradsync_group *group, const void *d
         return gs_error(GRADSYNC_ERR_ARGUMENT,
                         "is at %p, which is not aligned to the %zu bytes of %s", data,
                         gs_dtype_size(dtype), gs_dtype_name(dtype));
-    if (!gs_backend_of(group)->ops->check_memory)
-        return GRADSYNC_OK;
     gradsync_status status = gs_backend_of(group)->ops->check_memory(gs_backend_of(group), data);
     if (status == GRADSYNC_ERR_ARGUMENT)
         return gs_error(status, "is %s", gradsync_last_error());
-    return gs_group_propagate(group, status);
-}
-
-gradsync_status gs_group_propagate_and_drain(const gradsync_group *group, gradsync_status status,
-                                             gradsync_stream stream) {
-    status = gs_group_propagate(group, status);
-    if (gs_is_failure(status) && !gs_control_is_forked_copy(gs_control_of(group)))
-        gs_backend_of(group)->ops->drain(gs_backend_of(group), stream);
     return status;
 }
 
-gradsync_status gs_group_check_not_captured(const gradsync_group *group) {
-    gs_backend *backend = gs_backend_of(group);
-    if (!backend->ops->check_not_captured)
-        return GRADSYNC_OK;
-    return gs_group_propagate(group, backend->ops->check_not_captured(backend));
+gradsync_status gs_group_return(const gradsync_group *group, gradsync_status status,
+                                gradsync_stream stream) {
+    if (!gs_is_failure(status))
+        return status;
+    (void)gs_control_propagate(gs_control_of(group), status);
+    if (stream != GS_NO_STREAM && !gs_control_is_forked_copy(gs_control_of(group)))
+        gs_backend_of(group)->ops->drain(gs_backend_of(group), stream);
+    return gs_group_check(group);
 }
 
 gradsync_status gs_group_wait(const gradsync_group *group) {
-    gs_backend *backend = gs_backend_of(group);
-    if (backend->ops->wait)
-        GS_TRY(gs_group_propagate(group, backend->ops->wait(backend)));
+    GS_TRY(gs_backend_of(group)->ops->wait(gs_backend_of(group), GS_NO_STREAM));
     return gs_control_status(gs_control_of(group));
 }
 
@@ -124,14 +113,6 @@ void gradsync_group_abort(gradsync_group *group, const char *reason) {
 
 /* ---- Operations ------------------------------------------------------------------------------ */
 
-/* NULL for 0. */
-static gs_allocation *allocation_numbered(const gradsync_group *group, uint64_t number) {
-    gs_allocation *each = number ? group->allocations : NULL;
-    while (each && each->number != number)
-        each = each->next;
-    return each;
-}
-
 gradsync_status gs_operation_check_capture(const gradsync_group *group, const char *call,
                                            bool captured) {
     const gs_operation *open = group->open_operation;
@@ -153,30 +134,14 @@ gradsync_status gs_operation_issue(const gradsync_group *group, gs_call call,
     if (logged)
         *logged = (gs_logged_call){.call = call, .hash = hash};
     gs_backend *backend = gs_backend_of(group);
-    bool is_queued = call.kind == GS_CALL_EXCHANGE || call.kind == GS_CALL_PREFETCH;
-    if (backend->ops->complete_queued)
-        return is_queued ? GRADSYNC_OK : backend->ops->complete_queued(backend);
-    if (!open || open->sent_buckets == 0)
-        return GRADSYNC_OK;
-    return backend->ops->run_stage(open->exchanger, GS_STAGE_FLUSH, NULL);
-}
-
-gradsync_status gs_operation_run_collective(const gradsync_group *group, gs_call call, void *data,
-                                            gradsync_stream stream) {
-    gs_backend *backend = gs_backend_of(group);
-    gs_logged_call logged;
-    gradsync_status status = gs_operation_issue(group, call, &logged);
-    logged.allocation = allocation_numbered(group, call.allocation);
-    if (status == GRADSYNC_OK)
-        status = backend->ops->collective(backend, &logged, data, stream);
-    return gs_group_propagate_and_drain(group, status, stream);
+    return backend->ops->order_call(backend, &call, call.after_buckets ? open->exchanger : NULL);
 }
 
 /* ---- Interleaving ---------------------------------------------------------------------------- */
 
 /* A backend without streams reduces each group's buckets on a thread of its own. */
 static bool shares_device(const gradsync_group *group) {
-    return gs_control_has_family(gs_control_of(group)) && gs_backend_of(group)->ops->follow &&
+    return gs_control_has_family(gs_control_of(group)) && gs_backend_of(group)->ops->has_streams &&
            gs_rank_info_of(group)->size > 1;
 }
 

@@ -14,8 +14,8 @@
 
 typedef struct gs_settings {
     gradsync_group_config config; /* with the defaults filled in */
-    const gs_backend_ops *ops;
-    gs_backend *parent; /* for a part, which stays on its device */
+    const gs_backend_ops *ops;    /* set by a probe that succeeds */
+    gs_backend *parent;           /* for a part, which stays on its device */
     bool profile;
     bool choose_by_rank;              /* the rank's device follows from its local rank */
     const gs_backend *same_device_as; /* if set, no device is chosen */
@@ -24,18 +24,15 @@ typedef struct gs_settings {
     char probe_message[GS_MESSAGE_SIZE];
 } gs_settings;
 
-static inline gs_interrupt gs_interrupt_of(const gs_settings *settings) {
-    return (gs_interrupt){.interrupted = settings->config.interrupted,
-                          .context = settings->config.interrupt_context};
+static inline gs_interrupt gs_interrupt_of(const gradsync_group_config *config) {
+    return (gs_interrupt){.interrupted = config->interrupted, .context = config->interrupt_context};
 }
 
 /* Also checks the pointer that will receive the group, and clears it. */
 gradsync_status gs_settings_read(const gradsync_group_config *config, gradsync_group **group,
                                  gs_settings *settings);
-/* Looks for devices, and remembers the result. It must precede any other use of `ops`. */
+/* Finds the backend and its devices, and remembers the result. */
 gradsync_status gs_settings_probe(gs_settings *settings, int needed_devices);
-/* Gives the probe's status and message again. */
-gradsync_status gs_settings_probe_result(const gs_settings *settings);
 
 /* ---- Generations ----------------------------------------------------------------------------- */
 
@@ -51,7 +48,7 @@ typedef struct gs_generation {
 
 /* Collective. Takes over the control channel, and destroys it on failure. */
 gradsync_status gs_generation_open(const gs_settings *settings, gs_control *control,
-                                   gs_generation **generation);
+                                   gs_interrupt *interrupt, gs_generation **generation);
 void gs_generation_close(gs_generation *generation);
 
 /* ---- The group ------------------------------------------------------------------------------- */
@@ -62,7 +59,11 @@ struct gradsync_group {
     atomic_int control_holders; /* other threads that may be using the generation's control */
     struct gs_elastic *elastic; /* NULL without min_workers */
     gradsync_reducer *reducers; /* a list, in the order of their creation */
+    gradsync_reducer
+        *model_reducers; /* a list of those that have this group as their model_group */
+    void (*detach_reducer)(gradsync_reducer *reducer); /* takes one of either list off both */
     gradsync_group_config config;
+    gs_interrupt interrupt; /* one for all generations, so that a request outlasts them */
     bool profile;
     uint64_t commits;
     uint64_t splits;                           /* that have made this group, or divided it */
@@ -110,27 +111,23 @@ gradsync_status gs_group_check_buffer(const gradsync_group *group, const void *d
     (gs_is_failure(status) ? (status)                                                              \
                            : gs_error(status, format " %s", __VA_ARGS__, gradsync_last_error()))
 
-/* Calls gs_propagate_failure() for the group's control channel. */
-static inline gradsync_status gs_group_propagate(const gradsync_group *group,
-                                                 gradsync_status status) {
-    return gs_propagate_failure(gs_control_of(group), status);
-}
-
-/* The same for a call that works on the caller's memory, which the caller may free if it fails. */
-gradsync_status gs_group_propagate_and_drain(const gradsync_group *group, gradsync_status status,
-                                             gradsync_stream stream);
+/* How a public call ends; the functions below it only return a status. If that is a failure, all
+ * ranks are told, and the group's first failure is returned. The library has then let go of the
+ * caller's memory, at the latest by the time that `stream`, or GS_NO_STREAM, goes on. The group may
+ * be NULL if the call was only refused. */
+gradsync_status gs_group_return(const gradsync_group *group, gradsync_status status,
+                                gradsync_stream stream);
 
 static inline gradsync_status gs_group_is_capturing(const gradsync_group *group,
                                                     gradsync_stream stream, bool *capturing) {
-    gs_backend *backend = gs_backend_of(group);
-    *capturing = false;
-    if (!backend->ops->is_capturing)
-        return GRADSYNC_OK;
-    return gs_group_propagate(group, backend->ops->is_capturing(backend, stream, capturing));
+    return gs_backend_of(group)->ops->is_capturing(gs_backend_of(group), stream, capturing);
 }
 
 /* For calls that report on the work so far, which within a capture has not run. */
-gradsync_status gs_group_check_not_captured(const gradsync_group *group);
+static inline gradsync_status gs_group_check_not_captured(const gradsync_group *group) {
+    return gs_backend_of(group)->ops->check_not_captured(gs_backend_of(group));
+}
+
 /* Blocks until this rank's queued work is done, or the group fails. */
 gradsync_status gs_group_wait(const gradsync_group *group);
 
@@ -160,7 +157,7 @@ typedef struct gs_elastic {
 /* Collective. Starts the job, or, if it is running, gives a newcomer a control channel for itself
  * alone. The caller sets `group`, or leaves the job if this fails. */
 gradsync_status gs_elastic_join(const gs_settings *settings, const gs_rendezvous *rendezvous,
-                                double timeout_s, gs_elastic **joined, gs_control **control);
+                                gs_wait wait, gs_elastic **joined, gs_control **control);
 /* Takes NULL. */
 void gs_elastic_leave(gs_elastic *elastic);
 
@@ -189,8 +186,6 @@ void gs_siblings_close(gradsync_group *group);
 
 /* ---- Creating and destroying ----------------------------------------------------------------- */
 
-/* Making and destroying groups. */
-
 gradsync_status gs_check_num_workers(int num_workers);
 /* Collective. Makes a group of the ranks that have joined `control`, which it takes over. */
 gradsync_status gs_group_create(const gs_settings *settings, gs_control *control,
@@ -217,9 +212,6 @@ gradsync_status gs_operation_check_capture(const gradsync_group *group, const ch
  */
 gradsync_status gs_operation_issue(const gradsync_group *group, gs_call call,
                                    gs_logged_call *logged);
-/* Issues and runs a plain collective whose arguments have been checked. */
-gradsync_status gs_operation_run_collective(const gradsync_group *group, gs_call call, void *data,
-                                            gradsync_stream stream);
 
 /* ---- Comparing the ranks --------------------------------------------------------------------- */
 
@@ -241,8 +233,6 @@ gradsync_status gs_require_agreement(gs_control *control, const char *subject, s
                                      gs_describer *describe, const void *context);
 
 /* ---- Allocated memory ------------------------------------------------------------------------ */
-
-/* The memory that a group has given out. */
 
 /* Finds the allocation that holds `data`, or NULL. It is ARGUMENT if `bytes` reach out of one or
  * into one, with a message for gs_prefix_error(). */
@@ -267,6 +257,9 @@ typedef struct gs_tensor_list {
     gradsync_tensor *of;
     size_t count;
 } gs_tensor_list;
+
+/* Refuses a name that is empty or too long. */
+gradsync_status gs_check_tensor_name(const char *name, size_t index);
 
 /* Not collective. Free the list even if this fails. */
 gradsync_status gs_tensor_list_read(const gradsync_group *group, const gradsync_tensor *tensors,

@@ -72,7 +72,7 @@ static gradsync_status share_ids(split *s) {
     const gs_rank_info *all = gs_rank_info_of(s->parent);
     gradsync_id own = {0};
     if (s->size > 0 && s->rank == 0)
-        GS_TRY(gs_control_create_id(is_on_one_machine(s), &own));
+        GS_TRY(gs_id_create(is_on_one_machine(s), &own));
     s->ids = calloc((size_t)s->parts + (all->rank == 0 ? (size_t)all->size : 1), sizeof *s->ids);
     if (!s->ids)
         return gs_out_of_memory("splitting the group");
@@ -85,11 +85,8 @@ static gradsync_status share_ids(split *s) {
 }
 
 static bool must_stop_joining(void *group) {
-    const gradsync_group *parent = group;
-    const gradsync_group_config *config = &parent->config;
-    if (config->interrupted && config->interrupted(config->interrupt_context))
-        gs_control_abort(gs_control_of(parent), "it was interrupted while it waited");
-    return gs_group_check(parent) != GRADSYNC_OK;
+    gs_control_abort_if_interrupted(gs_control_of(group));
+    return gs_group_check(group) != GRADSYNC_OK;
 }
 
 static gradsync_status join_control(const split *s, const char *name, gs_control **control) {
@@ -99,11 +96,15 @@ static gradsync_status join_control(const split *s, const char *name, gs_control
         return gs_out_of_memory("splitting the group");
     for (int i = 0; i < s->size; i++)
         job_ranks[i] = gs_job_rank(gs_rank_info_of(s->parent), (int)s->members[i].rank);
-    gs_interrupt interrupt = {.interrupted = must_stop_joining, .context = s->parent};
-    gs_set_joining_interrupt(&interrupt);
-    gradsync_status status = gs_control_join_part(&s->ids[s->index], s->rank, s->size, job_ranks,
-                                                  gs_control_timeout(parent), control);
-    gs_set_joining_interrupt(NULL);
+    gs_interrupt interrupt = {must_stop_joining, s->parent, .reason = "the split has failed"};
+    gs_rendezvous rendezvous;
+    gradsync_status status =
+        gs_rendezvous_from_id(&s->ids[s->index], s->rank, s->size, &rendezvous);
+    rendezvous.job_ranks = job_ranks;
+    if (s->size == 1)
+        rendezvous.local_rank = 0;
+    if (status == GRADSYNC_OK)
+        status = gs_control_join(&rendezvous, gs_control_timeout(parent), &interrupt, control);
     if (status == GRADSYNC_OK) {
         // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): this takes over job_ranks
         gs_control_relate(*control, parent, name);
@@ -157,7 +158,7 @@ gradsync_status gradsync_group_split(gradsync_group *group, int color, int key, 
     gs_format(by_color, sizeof by_color, "color %d", color);
     split s = {.parent = group, .own = {color, key, gs_rank_info_of(group)->rank, gs_machine_id()}};
     gradsync_status status =
-        gs_group_propagate(group, run_split(&s, name && *name ? name : by_color, part));
+        gs_group_return(group, run_split(&s, name && *name ? name : by_color, part), GS_NO_STREAM);
     free(s.requests);
     free(s.ids);
     if (status == GRADSYNC_OK)

@@ -1,3 +1,4 @@
+/* Checking and comparing the lists of tensors that recovery and checkpoints take. */
 #include "core/group/group.h"
 
 #include "base/dtype.h"
@@ -10,12 +11,12 @@ gs_byte_range gs_part_of_rank(const gradsync_tensor *tensor, int rank, int ranks
     size_t size = gs_dtype_size(tensor->dtype), bytes = tensor->count * size;
     if (!tensor->sharded)
         return (gs_byte_range){0, bytes};
-    size_t shard = gs_divide_up(tensor->count, (size_t)ranks) * size;
-    size_t at = gs_min(shard * (size_t)rank, bytes);
-    return (gs_byte_range){at, gs_min(shard, bytes - at)};
+    size_t offset, count;
+    gs_shard_range(tensor->count, rank, ranks, &offset, &count);
+    return (gs_byte_range){offset * size, count * size};
 }
 
-static gradsync_status check_name(const char *name, size_t index) {
+gradsync_status gs_check_tensor_name(const char *name, size_t index) {
     if (!name || !*name)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "the name of tensor %zu is %s", index,
                         name ? "empty" : "NULL");
@@ -47,7 +48,7 @@ static gradsync_status check_data(const gradsync_group *group, const gradsync_te
     gs_backend *backend = gs_backend_of(group);
     if (gs_part_of_rank(tensor, place->rank, place->size).bytes == 0)
         return GRADSYNC_OK;
-    if (!tensor->on_host || !tensor->data || !backend->ops->check_memory)
+    if (!tensor->on_host || !tensor->data || !backend->ops->has_streams)
         return gs_group_check_buffer(group, tensor->data, tensor->dtype);
     gradsync_status status = backend->ops->check_memory(backend, tensor->data);
     if (status == GRADSYNC_OK)
@@ -86,8 +87,9 @@ static gradsync_status check_distinct_names(const gs_tensor_list *list) {
     return status;
 }
 
-static gradsync_status read_list(const gradsync_group *group, const gradsync_tensor *tensors,
-                                 size_t num_tensors, gs_tensor_list *list) {
+gradsync_status gs_tensor_list_read(const gradsync_group *group, const gradsync_tensor *tensors,
+                                    size_t num_tensors, gs_tensor_list *list) {
+    *list = (gs_tensor_list){0};
     if (!tensors && num_tensors > 0)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "tensors is NULL");
     if (num_tensors > GRADSYNC_MAX_TENSORS)
@@ -99,18 +101,12 @@ static gradsync_status read_list(const gradsync_group *group, const gradsync_ten
     for (; list->count < num_tensors; list->count++) {
         gradsync_tensor *tensor = &list->of[list->count];
         GS_TRY(gs_read_element("gradsync_tensor", tensors, list->count, tensor, sizeof *tensor));
-        GS_TRY(check_name(tensor->name, list->count));
+        GS_TRY(gs_check_tensor_name(tensor->name, list->count));
         gradsync_status status = check_tensor(group, tensor);
         if (status != GRADSYNC_OK)
             return gs_prefix_error(status, "tensor \"%s\"", tensor->name);
     }
     return check_distinct_names(list);
-}
-
-gradsync_status gs_tensor_list_read(const gradsync_group *group, const gradsync_tensor *tensors,
-                                    size_t num_tensors, gs_tensor_list *list) {
-    *list = (gs_tensor_list){0};
-    return gs_group_propagate(group, read_list(group, tensors, num_tensors, list));
 }
 
 void gs_tensor_list_free(gs_tensor_list *list) {

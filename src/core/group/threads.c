@@ -38,13 +38,12 @@ gradsync_status gs_siblings_join(gradsync_group *group, const gradsync_id *id) {
         siblings->groups[siblings->count++] = group;
     }
     pthread_mutex_unlock(&lock);
-    return siblings ? GRADSYNC_OK : gs_group_propagate(group, gs_out_of_memory("the groups"));
+    return siblings ? GRADSYNC_OK : gs_out_of_memory("the groups");
 }
 
 void gs_siblings_close(gradsync_group *group) {
     gs_siblings *siblings = group->siblings;
-    if (gs_backend_of(group)->ops->start_closing)
-        gs_backend_of(group)->ops->start_closing(gs_backend_of(group));
+    gs_backend_of(group)->ops->start_closing(gs_backend_of(group));
     pthread_mutex_lock(&lock);
     bool is_last = --siblings->open == 0;
     if (is_last)
@@ -64,7 +63,8 @@ void gs_siblings_close(gradsync_group *group) {
 /* gradsync_group_for_threads(): all ranks of a group in one process, each joining on a thread. */
 
 typedef struct thread_ranks {
-    gs_settings settings;
+    gs_settings settings;         /* its `interrupted` reads is_interrupted */
+    gradsync_group_config config; /* the program's */
     gradsync_id id;
     int size;
     pthread_mutex_t lock; /* held until it is known whether all threads could start */
@@ -95,24 +95,31 @@ static bool is_interrupted(void *ranks) {
     return ((thread_ranks *)ranks)->is_interrupted;
 }
 
+static gradsync_status join(joiner *j) {
+    const thread_ranks *ranks = j->ranks;
+    gs_interrupt interrupt = gs_interrupt_of(&ranks->settings.config);
+    gs_rendezvous rendezvous = {.size = 1};
+    gs_control *control;
+    if (ranks->size > 1)
+        GS_TRY(gs_rendezvous_from_id(&ranks->id, j->rank, ranks->size, &rendezvous));
+    GS_TRY(gs_control_join(&rendezvous, ranks->config.timeout_s, &interrupt, &control));
+    GS_TRY(gs_group_create(&ranks->settings, control, &j->group));
+    j->group->config = ranks->config;
+    j->group->interrupt = gs_interrupt_of(&ranks->config);
+    return gs_group_return(j->group, gs_siblings_join(j->group, &ranks->id), GS_NO_STREAM);
+}
+
+/* The thread stands in for one of the program's, and so asks the interrupt while it waits. */
 static void *join_as_rank(void *argument) {
     joiner *j = argument;
+    pthread_setname_np(pthread_self(), "gradsync-join");
     thread_ranks *ranks = j->ranks;
     pthread_mutex_lock(&ranks->lock);
     bool cancelled = ranks->cancelled;
     pthread_mutex_unlock(&ranks->lock);
     if (cancelled)
         return NULL;
-    gs_control *control;
-    gs_interrupt interrupt = {.interrupted = is_interrupted, .context = ranks};
-    gs_set_joining_interrupt(&interrupt);
-    gradsync_status status = gs_control_from_id(&ranks->id, j->rank, ranks->size,
-                                                ranks->settings.config.timeout_s, &control);
-    if (status == GRADSYNC_OK)
-        status = gs_group_create(&ranks->settings, control, &j->group);
-    if (status == GRADSYNC_OK)
-        status = gs_siblings_join(j->group, &ranks->id);
-    gs_set_joining_interrupt(NULL);
+    gradsync_status status = join(j);
     pthread_mutex_lock(&ranks->lock);
     record_failure(ranks, status);
     pthread_mutex_unlock(&ranks->lock);
@@ -127,20 +134,24 @@ static void join_on_threads(thread_ranks *ranks, joiner *joiners) {
     while (started < ranks->size && ranks->status == GRADSYNC_OK) {
         joiner *j = &joiners[started];
         *j = (joiner){.ranks = ranks, .rank = started};
-        record_failure(ranks, gs_thread_start(&j->thread, "gradsync-join", join_as_rank, j));
+        int error = gs_thread_create(&j->thread, join_as_rank, j);
+        if (error)
+            record_failure(ranks,
+                           gs_error(GRADSYNC_ERR_SYSTEM,
+                                    "cannot start the gradsync-join thread: %s", strerror(error)));
         started += ranks->status == GRADSYNC_OK;
     }
     if (ranks->status == GRADSYNC_OK)
-        record_failure(ranks, gs_control_create_id(true, &ranks->id));
+        record_failure(ranks, gs_id_create(true, &ranks->id));
     ranks->cancelled = ranks->status != GRADSYNC_OK;
     pthread_mutex_unlock(&ranks->lock);
-    gs_interrupt interrupt = gs_interrupt_of(&ranks->settings);
+    gs_interrupt interrupt = gs_interrupt_of(&ranks->config);
     for (bool is_waiting = !ranks->cancelled; is_waiting; is_waiting = ranks->ended < started) {
         ranks->is_interrupted = gs_interrupt_is_requested(&interrupt);
         gs_sleep(0.002);
     }
     if (ranks->is_interrupted && ranks->status == GRADSYNC_OK)
-        record_failure(ranks, gs_error(GRADSYNC_ERR_ABORTED, GS_INTERRUPTED_TEXT, 0));
+        record_failure(ranks, gs_interrupt_error(&interrupt, 0));
     for (int rank = 0; rank < started; rank++)
         pthread_join(joiners[rank].thread, NULL);
     pthread_mutex_destroy(&ranks->lock);
@@ -168,6 +179,9 @@ gradsync_status gradsync_group_for_threads(int num_workers, const gradsync_group
             "min_workers cannot be used with threads as ranks, which can only be lost together");
     GS_TRY(gs_settings_probe(&ranks.settings, num_workers));
     ranks.settings.choose_by_rank = true;
+    ranks.config = ranks.settings.config;
+    ranks.settings.config.interrupted = is_interrupted;
+    ranks.settings.config.interrupt_context = &ranks;
     joiner *joiners = calloc((size_t)num_workers, sizeof *joiners);
     gradsync_status status =
         joiners ? form_groups(&ranks, joiners, groups) : gs_out_of_memory("the groups");

@@ -13,21 +13,15 @@
 
 /* ---- What the ranks compare ------------------------------------------------------------------ */
 
-/* The text is written twice: first nowhere, to find its length. */
-typedef struct writer {
-    char *text;
-    size_t length;
-} writer;
+/* All that the ranks of a recovery must agree on, as text: the group's settings, the tensors, and
+ * each reducer's options and tensors. A newcomer's is compared before the job is disturbed. */
 
-static void add_line(writer *out, char *item, const char *suffix) {
-    size_t length = strlen(item) + strlen(suffix) + 1;
+static void add_line(FILE *out, char *item, const char *suffix) {
     gs_make_plain(item);
-    if (out->text)
-        snprintf(out->text + out->length, length + 1, "%s%s\n", item, suffix);
-    out->length += length;
+    fprintf(out, "%s%s\n", item, suffix);
 }
 
-static void write_items(writer *out, const gradsync_group *group, const gs_tensor_list *tensors) {
+static void write_items(FILE *out, const gradsync_group *group, const gs_tensor_list *tensors) {
     char item[2 * GRADSYNC_MAX_NAME_LENGTH], suffix[64];
     size_t reducers = 0, position = 0;
     snprintf(item, sizeof item, "memory = GRADSYNC_MEMORY_%s and GRADSYNC_PROFILE = %d",
@@ -57,13 +51,16 @@ static void write_items(writer *out, const gradsync_group *group, const gs_tenso
     }
 }
 
-gradsync_status gs_describe_training(const gradsync_group *group, const gs_tensor_list *tensors,
-                                     char **text) {
-    writer measure = {0};
-    write_items(&measure, group, tensors);
-    if (!(*text = malloc(measure.length + 1)))
+/* The text has a line for each item. The caller frees it. */
+static gradsync_status describe_training(const gradsync_group *group, const gs_tensor_list *tensors,
+                                         char **text) {
+    size_t length;
+    FILE *out = open_memstream(text, &length);
+    if (out)
+        write_items(out, group, tensors);
+    /* A stream that has run out of memory shows it in any of these ways. */
+    if (!out || (ferror(out) | fclose(out)) || !*text)
         return gs_out_of_memory("the description of the tensors");
-    write_items(&(writer){.text = *text}, group, tensors);
     return GRADSYNC_OK;
 }
 
@@ -72,7 +69,8 @@ static void copy_line(const void *lines, size_t index, char *text, size_t capaci
     snprintf(text, capacity, "%.*s", (int)strcspn(line, "\n"), line);
 }
 
-gradsync_status gs_compare_descriptions(gs_control *control, const char *text) {
+/* Collective. Fails the group with MISMATCH unless all ranks have the same text. */
+static gradsync_status compare_descriptions(gs_control *control, const char *text) {
     size_t count = 0;
     for (const char *at = text; *at; at++)
         count += *at == '\n';
@@ -125,15 +123,13 @@ static gradsync_status check_tensors(const gs_tensor_list *tensors) {
 /* Makes every check that can refuse the call. */
 static gradsync_status prepare(recovering *state, const gradsync_tensor *tensors, size_t count) {
     gradsync_group *group = state->group;
-    gs_backend *backend = gs_backend_of(group);
-    bool captured = false;
+    bool captured;
     if (gs_control_is_part(gs_control_of(group)))
         return gs_error(GRADSYNC_ERR_UNSUPPORTED, "recover cannot take a group that was split off; "
                                                   "recover the whole job's group, and split again");
     if (group->open_operation && gs_group_check(group) == GRADSYNC_OK)
         return gs_group_check_between_steps(group, "recover");
-    if (backend->ops->is_capturing)
-        GS_TRY(backend->ops->is_capturing(backend, state->stream, &captured));
+    GS_TRY(gs_group_is_capturing(group, state->stream, &captured));
     if (captured)
         return gs_error(GRADSYNC_ERR_UNSUPPORTED,
                         "recover blocks, so it cannot be captured in a graph");
@@ -141,7 +137,7 @@ static gradsync_status prepare(recovering *state, const gradsync_tensor *tensors
     GS_TRY(check_tensors(&state->tensors));
     GS_TRY(gs_reducers_check_recoverable(group));
     gs_allocations_renumber(group);
-    GS_TRY(gs_describe_training(group, &state->tensors, &state->description));
+    GS_TRY(describe_training(group, &state->tensors, &state->description));
     GS_TRY(gs_replicas_list(group, &state->tensors, &state->replicas));
     if (!state->elastic)
         return GRADSYNC_OK;
@@ -155,17 +151,17 @@ static gradsync_status prepare(recovering *state, const gradsync_tensor *tensors
 /* Lets the device come to rest, so that the reducers can tell how far it has really got. */
 static gradsync_status come_to_rest(recovering *state) {
     gs_backend *backend = gs_backend_of(state->group);
-    if (gs_group_wait(state->group) == GRADSYNC_OK && backend->ops->copy)
-        (void)gs_group_propagate(state->group,
-                                 backend->ops->copy(backend, NULL, NULL, 0, true, state->stream));
-    gradsync_status status = gs_group_check(state->group);
-    if (status != GRADSYNC_OK && (!state->elastic || is_programs_doing(status)))
+    gradsync_status status = gs_group_wait(state->group);
+    if (status == GRADSYNC_OK)
+        status = backend->ops->wait(backend, state->stream);
+    status = gs_group_return(state->group, status, state->stream);
+    if (status != GRADSYNC_OK &&
+        (!state->elastic || !gs_is_failure(status) || is_programs_doing(status)))
         return status;
-    if (status != GRADSYNC_OK)
-        backend->ops->drain(backend, state->stream);
-    if (status != GRADSYNC_OK && backend->ops->await_idle) {
+    if (status != GRADSYNC_OK) {
         gs_interrupt interrupt = gs_elastic_interrupt(state->elastic);
-        GS_TRY(backend->ops->await_idle(backend, &interrupt, state->stream));
+        gs_wait wait = gs_wait_start(gs_control_timeout(backend->control), &interrupt);
+        GS_TRY(backend->ops->await_idle(backend, wait, state->stream));
     }
     gs_reducers_rewind(state->group);
     return GRADSYNC_OK;
@@ -195,9 +191,8 @@ static gradsync_status resync_ranks(recovering *state, bool has_new_members) {
     void *scratch;
     GS_TRY(gs_operation_issue(group, (gs_call){.kind = GS_CALL_RECOVER}, NULL));
     /* The scratch memory is allocated while no transfer is queued. */
-    if (backend->ops->scratch)
-        GS_TRY(backend->ops->scratch(backend, &scratch));
-    GS_TRY(gs_compare_descriptions(control, state->description));
+    GS_TRY(backend->ops->scratch(backend, &scratch));
+    GS_TRY(compare_descriptions(control, state->description));
     if (has_new_members)
         GS_TRY(gs_allocations_attach(group));
     GS_TRY(gs_resync_ranks(group, &state->replicas, &state->replica_status, &state->is_final,
@@ -219,7 +214,7 @@ static gradsync_status attempt(recovering *state) {
     gradsync_status status = resync_ranks(state, regroups);
     if (status != GRADSYNC_OK && !gs_is_failure(status))
         status = GRADSYNC_ERR_ABORTED;
-    return gs_group_propagate_and_drain(group, status, state->stream);
+    return gs_group_return(group, status, state->stream);
 }
 
 static gradsync_status repeat_attempts(recovering *state) {
@@ -285,7 +280,8 @@ gradsync_status gradsync_group_recover(gradsync_group *group, const gradsync_ten
                         .stream = stream,
                         .replica_status.is_consistent = true};
     gradsync_recovery report = {0};
-    gradsync_status status = gs_group_propagate(group, prepare(&state, tensors, num_tensors));
+    gradsync_status status =
+        gs_group_return(group, prepare(&state, tensors, num_tensors), GS_NO_STREAM);
     if (status == GRADSYNC_OK)
         status = state.elastic ? recover_job(&state, &report) : attempt(&state);
     if (status == GRADSYNC_OK && recovery)

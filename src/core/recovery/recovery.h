@@ -5,17 +5,6 @@
 #include "core/group/group.h"
 #include "core/reducer/reducer.h"
 
-/* ---- What the ranks compare ------------------------------------------------------------------ */
-
-/* All that the ranks of a recovery must agree on, as text: the group's settings, the tensors, and
- * each reducer's options and tensors. A newcomer's is compared before the job is disturbed. */
-
-/* The text has a line for each item. The caller frees it. */
-gradsync_status gs_describe_training(const gradsync_group *group, const gs_tensor_list *tensors,
-                                     char **text);
-/* Collective. Fails the group with MISMATCH unless all ranks have the same text. */
-gradsync_status gs_compare_descriptions(gs_control *control, const char *text);
-
 /* ---- Replicated memory ----------------------------------------------------------------------- */
 
 /* The memory that must be the same on all ranks: the caller's tensors, and the reducers' replicated
@@ -38,22 +27,7 @@ gradsync_status gs_replicas_list(const gradsync_group *group, const gs_tensor_li
                                  gs_replicas *replicas);
 void gs_replicas_free(gs_replicas *replicas);
 
-/* All of these block. */
-gradsync_status gs_replicas_checksums(const gradsync_group *group, const gs_replicas *replicas,
-                                      uint64_t *checksums);
-/* Copies the replicas whose checksums differ to the host. Without the memory, it copies none. */
-gradsync_status gs_replicas_back_up(const gradsync_group *group, gs_replicas *replicas,
-                                    const uint64_t *own, const uint64_t *wanted,
-                                    gradsync_stream stream);
-gradsync_status gs_replicas_restore(const gradsync_group *group, gs_replicas *replicas,
-                                    gradsync_stream stream);
 void gs_replicas_drop_backups(gs_replicas *replicas);
-
-/* Collective. Sends the source's replica. A broadcast that fails may leave anything in the buffers
- * of its receivers, so a rank that has no `need` receives into a spare one. `all_need` says that
- * there is no such rank. */
-gradsync_status gs_replica_send(gradsync_group *group, const gs_replica *replica, int source,
-                                bool need, bool all_need, gradsync_stream stream);
 
 /* ---- Reducers -------------------------------------------------------------------------------- */
 

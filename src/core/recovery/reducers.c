@@ -1,3 +1,4 @@
+/* Taking a group's reducers through a recovery. */
 #include "core/recovery/recovery.h"
 
 #include "base/trace.h"
@@ -30,7 +31,7 @@ gradsync_status gs_reducers_check_recoverable(const gradsync_group *group) {
 static void rewind_counters(gradsync_reducer *reducer) {
     gs_sync_state *state = &reducer->state;
     gs_failed_steps failed = {0};
-    if (reducer->exchanger && gs_ops(reducer)->take_failed_steps)
+    if (reducer->exchanger)
         gs_ops(reducer)->take_failed_steps(reducer->exchanger, &failed);
     if (failed.has_first) {
         state->last_sync_step = failed.before_first.last_sync_step;

@@ -1,4 +1,5 @@
 /* Bringing all ranks to the state of the one that has got furthest. */
+#include "base/checksum.h"
 #include "base/log.h"
 #include "base/portable.h"
 #include "core/group/group.h"
@@ -15,7 +16,6 @@ static size_t bytes_of(const gs_array *array) {
 gradsync_status gs_replicas_list(const gradsync_group *group, const gs_tensor_list *tensors,
                                  gs_replicas *replicas) {
     size_t capacity = tensors->count + 1;
-    bool host_group = !gs_backend_of(group)->ops->copy;
     GS_FOR_COMMITTED(reducer, group)
     capacity += GS_BUFFERS;
     *replicas = (gs_replicas){.of = calloc(capacity, sizeof *replicas->of)};
@@ -24,7 +24,7 @@ gradsync_status gs_replicas_list(const gradsync_group *group, const gs_tensor_li
     for (const gradsync_tensor *tensor = tensors->of; replicas->count < tensors->count; tensor++)
         replicas->of[replicas->count++] =
             (gs_replica){.array = {tensor->data, tensor->count, gs_dtype_size(tensor->dtype)},
-                         .on_host = tensor->on_host || host_group};
+                         .on_host = tensor->on_host};
     /* A reducer without an exchanger has no such buffer on any rank. */
     GS_FOR_COMMITTED(reducer, group) {
         for (gs_buffer_id id = 0; reducer->exchanger && id < GS_BUFFERS; id++) {
@@ -32,8 +32,7 @@ gradsync_status gs_replicas_list(const gradsync_group *group, const gs_tensor_li
             if (buffer->is_replicated && buffer->bytes > 0)
                 replicas->of[replicas->count++] =
                     (gs_replica){.array = {gs_buffer_address(reducer->exchanger, id),
-                                           buffer->bytes / sizeof(float), sizeof(float)},
-                                 .on_host = host_group};
+                                           buffer->bytes / sizeof(float), sizeof(float)}};
         }
     }
     return GRADSYNC_OK;
@@ -52,21 +51,9 @@ void gs_replicas_free(gs_replicas *replicas) {
     free(replicas->of);
 }
 
-static uint64_t checksum_on_host(const gs_array *array) {
-    size_t bytes = bytes_of(array), at = 0;
-    uint64_t checksum = 0, word = 0;
-    for (; at + sizeof word <= bytes; at += sizeof word) {
-        memcpy(&word, (const char *)array->data + at, sizeof word);
-        checksum += gs_mix(at, word);
-    }
-    word = 0;
-    if (at < bytes)
-        memcpy(&word, (const char *)array->data + at, bytes - at);
-    return checksum + gs_mix(at, word);
-}
-
-gradsync_status gs_replicas_checksums(const gradsync_group *group, const gs_replicas *replicas,
-                                      uint64_t *checksums) {
+/* All of these block. */
+static gradsync_status replicas_checksums(const gradsync_group *group, const gs_replicas *replicas,
+                                          uint64_t *checksums) {
     gs_backend *backend = gs_backend_of(group);
     gs_array *arrays = calloc(replicas->count + 1, sizeof *arrays);
     if (!arrays)
@@ -75,13 +62,12 @@ gradsync_status gs_replicas_checksums(const gradsync_group *group, const gs_repl
         if (!replicas->of[index].on_host)
             arrays[index] = replicas->of[index].array;
     gradsync_status status =
-        backend->ops->array_checksums
-            ? backend->ops->array_checksums(backend, arrays, replicas->count, checksums)
-            : GRADSYNC_OK;
+        backend->ops->array_checksums(backend, arrays, replicas->count, checksums);
     free(arrays);
     for (size_t index = 0; index < replicas->count; index++)
         if (replicas->of[index].on_host)
-            checksums[index] = checksum_on_host(&replicas->of[index].array);
+            checksums[index] = gs_quick_checksum(replicas->of[index].array.data,
+                                                 bytes_of(&replicas->of[index].array));
     return status;
 }
 
@@ -96,9 +82,10 @@ static gradsync_status copy_backup(const gradsync_group *group, const gs_replica
     return GRADSYNC_OK;
 }
 
-gradsync_status gs_replicas_back_up(const gradsync_group *group, gs_replicas *replicas,
-                                    const uint64_t *own, const uint64_t *wanted,
-                                    gradsync_stream stream) {
+/* Copies the replicas whose checksums differ to the host. Without the memory, it copies none. */
+static gradsync_status replicas_back_up(const gradsync_group *group, gs_replicas *replicas,
+                                        const uint64_t *own, const uint64_t *wanted,
+                                        gradsync_stream stream) {
     for (size_t index = 0; index < replicas->count; index++) {
         gs_replica *replica = &replicas->of[index];
         if (own[index] == wanted[index])
@@ -115,8 +102,8 @@ gradsync_status gs_replicas_back_up(const gradsync_group *group, gs_replicas *re
     return GRADSYNC_OK;
 }
 
-gradsync_status gs_replicas_restore(const gradsync_group *group, gs_replicas *replicas,
-                                    gradsync_stream stream) {
+static gradsync_status replicas_restore(const gradsync_group *group, gs_replicas *replicas,
+                                        gradsync_stream stream) {
     for (size_t index = 0; index < replicas->count; index++)
         if (replicas->of[index].backup)
             GS_TRY(copy_backup(group, &replicas->of[index], false, stream));
@@ -157,8 +144,11 @@ static gradsync_status send_through_host(gradsync_group *group, const gs_array *
     return status;
 }
 
-gradsync_status gs_replica_send(gradsync_group *group, const gs_replica *replica, int source,
-                                bool need, bool all_need, gradsync_stream stream) {
+/* Collective. Sends the source's replica. A broadcast that fails may leave anything in the buffers
+ * of its receivers, so a rank that has no `need` receives into a spare one. `all_need` says that
+ * there is no such rank. */
+static gradsync_status replica_send(gradsync_group *group, const gs_replica *replica, int source,
+                                    bool need, bool all_need, gradsync_stream stream) {
     gs_backend *backend = gs_backend_of(group);
     size_t piece_bytes = all_need ? bytes_of(&replica->array) : GS_SCRATCH_BYTES;
     void *spare = NULL;
@@ -249,7 +239,7 @@ static bool needs_any(const resync *state) {
 
 static gradsync_status compare_with_source(resync *state) {
     size_t count = state->replicas->count;
-    GS_TRY(gs_replicas_checksums(state->group, state->replicas, state->own));
+    GS_TRY(replicas_checksums(state->group, state->replicas, state->own));
     if (state->rank == state->source) {
         *state->offer = (offer){state->replica_status->lost, state->replica_status->joined};
         memcpy(state->offer->checksums, state->own, count * sizeof *state->own);
@@ -280,15 +270,15 @@ static gradsync_status send_what_differs(resync *state) {
     bool receives = needs_any(state);
     size_t sent_bytes = 0;
     if (receives && keeps_a_copy(state))
-        GS_TRY(gs_replicas_back_up(state->group, replicas, state->own, state->offer->checksums,
-                                   state->stream));
+        GS_TRY(replicas_back_up(state->group, replicas, state->own, state->offer->checksums,
+                                state->stream));
     state->replica_status->is_consistent &= !receives;
     for (size_t index = 0; index < replicas->count; index++) {
         const gs_replica *replica = &replicas->of[index];
         if (state->tally[index] == 0)
             continue;
-        GS_TRY(gs_replica_send(state->group, replica, state->source, needs(state, index),
-                               state->tally[index] == state->ranks - 1, state->stream));
+        GS_TRY(replica_send(state->group, replica, state->source, needs(state, index),
+                            state->tally[index] == state->ranks - 1, state->stream));
         sent_bytes += replica->array.count * replica->array.element_bytes;
     }
     GS_TRY(gs_group_wait(state->group));
@@ -296,7 +286,7 @@ static gradsync_status send_what_differs(resync *state) {
            sent_bytes);
     /* A transfer that another rank has aborted can seem to succeed. */
     if (receives)
-        GS_TRY(gs_replicas_checksums(state->group, replicas, state->own));
+        GS_TRY(replicas_checksums(state->group, replicas, state->own));
     if (needs_any(state))
         return gs_error(GRADSYNC_ERR_SYSTEM, "the tensors from rank %d arrived damaged, or overlap",
                         state->source);
@@ -305,7 +295,7 @@ static gradsync_status send_what_differs(resync *state) {
 
 static gradsync_status resync_ranks(resync *state, bool *is_hopeless) {
     if (state->replicas->has_backups) {
-        GS_TRY(gs_replicas_restore(state->group, state->replicas, state->stream));
+        GS_TRY(replicas_restore(state->group, state->replicas, state->stream));
         state->replica_status->is_consistent = true;
     }
     GS_TRY(choose_source(state));

@@ -1,3 +1,4 @@
+/* Committing a reducer, and planning its buckets anew. */
 #include "core/reducer/reducer.h"
 
 #include "base/log.h"
@@ -49,8 +50,9 @@ static gradsync_status fill_buffer(gradsync_reducer *reducer, gs_buffer_id id) {
     if (!contents)
         return gs_out_of_memory(buffer->purpose);
     buffer->fill(contents, buffer->bytes);
-    gradsync_status status = gs_ops(reducer)->copy_buffer(
-        exchanger, gs_buffer_address(exchanger, id), contents, buffer->bytes, false);
+    gradsync_status status =
+        gs_ops(reducer)->copy(exchanger->backend, gs_buffer_address(exchanger, id), contents,
+                              buffer->bytes, false, GS_NO_STREAM);
     free(contents);
     return status;
 }
@@ -150,7 +152,7 @@ gradsync_status gradsync_reducer_commit(gradsync_reducer *reducer) {
     if (gs_model_group(reducer))
         GS_TRY(gs_group_check_between_steps(gs_model_group(reducer), "commit"));
     GS_TRY(check_norm_capacity(reducer));
-    return gs_reducer_propagate(reducer, commit(reducer));
+    return gs_reducer_return(reducer, commit(reducer), GS_NO_STREAM);
 }
 
 void gs_reducer_undo_commit(gradsync_reducer *reducer) {
@@ -177,7 +179,8 @@ static gradsync_status plan_anew(gradsync_reducer *reducer, const size_t *order)
 
 /* The recovery's next attempt must not find an exchanger that is half made. */
 static gradsync_status prepare_or_release(gradsync_reducer *reducer) {
-    if (gs_group_propagate(reducer->group, gs_reducer_prepare(reducer)) == GRADSYNC_OK)
+    if (gs_control_propagate(gs_control_of(reducer->group), gs_reducer_prepare(reducer)) ==
+        GRADSYNC_OK)
         return GRADSYNC_OK;
     if (reducer->exchanger)
         gs_ops(reducer)->release(reducer->exchanger);
@@ -227,5 +230,5 @@ gradsync_status gradsync_reducer_replan(gradsync_reducer *reducer) {
     if (reducer->in_graph || reducer->plan_is_captured)
         return gs_error(GRADSYNC_ERR_UNSUPPORTED,
                         "replan cannot follow a graph capture, which has frozen the buckets");
-    return gs_group_propagate(reducer->group, replan(reducer));
+    return gs_reducer_return(reducer, replan(reducer), GS_NO_STREAM);
 }

@@ -3,23 +3,8 @@
 
 static gradsync_status check_capture(const gradsync_reducer *reducer, const char *call,
                                      gradsync_stream stream, bool *captured) {
-
     GS_TRY(gs_group_is_capturing(reducer->group, stream, captured));
     return gs_operation_check_capture(reducer->group, call, *captured);
-}
-
-/* No stream waits for a prefetch unless it is told to, and after a failure the caller may free the
- * memory. So `stream` then waits for all of them. The reducer may be NULL if the call was refused.
- */
-static gradsync_status propagate(gradsync_reducer *reducer, gradsync_status status,
-                                 gradsync_stream stream) {
-    if (!gs_is_failure(status) || gs_control_is_forked_copy(gs_control_of(reducer->group)))
-        return status;
-    (void)gs_group_propagate_and_drain(reducer->group, status, stream);
-    if (reducer->committed && reducer->exchanger)
-        (void)gs_ops(reducer)->await(reducer->exchanger,
-                                     (gs_index_range){0, reducer->layout.num_tensors}, stream);
-    return gs_reducer_check(reducer);
 }
 
 static gradsync_status start_gather(gradsync_reducer *reducer, size_t first_id, size_t count,
@@ -27,7 +12,7 @@ static gradsync_status start_gather(gradsync_reducer *reducer, size_t first_id, 
     const gs_backend_ops *ops = gs_ops(reducer);
     /* A passthrough has nothing to gather, but await must still follow this stream. */
     if (!reducer->exchanger && !captured)
-        return ops->follow ? ops->follow(gs_backend_of(reducer->group), stream) : GRADSYNC_OK;
+        return ops->follow(gs_backend_of(reducer->group), stream);
     gs_call call = {.kind = GS_CALL_PREFETCH,
                     .flags = captured ? GS_CALL_CAPTURED : 0,
                     .root = (int32_t)first_id,
@@ -61,7 +46,7 @@ static gradsync_status prefetch(gradsync_reducer *reducer, size_t first_id, size
 
 gradsync_status gradsync_reducer_prefetch(gradsync_reducer *reducer, size_t first_id, size_t count,
                                           gradsync_stream stream) {
-    return propagate(reducer, prefetch(reducer, first_id, count, stream), stream);
+    return gs_reducer_return(reducer, prefetch(reducer, first_id, count, stream), stream);
 }
 
 /* Buckets leave in order, so this is the first unreported tensor of the first that is incomplete.
@@ -109,11 +94,10 @@ static gradsync_status await(gradsync_reducer *reducer, size_t first_id, size_t 
     const gs_backend_ops *ops = gs_ops(reducer);
     if (reducer->exchanger)
         return ops->await(reducer->exchanger, ids, stream);
-    return ops->rejoin && !captured ? ops->rejoin(gs_backend_of(reducer->group), stream)
-                                    : GRADSYNC_OK;
+    return captured ? GRADSYNC_OK : ops->rejoin(gs_backend_of(reducer->group), stream);
 }
 
 gradsync_status gradsync_reducer_await(gradsync_reducer *reducer, size_t first_id, size_t count,
                                        gradsync_stream stream) {
-    return propagate(reducer, await(reducer, first_id, count, stream), stream);
+    return gs_reducer_return(reducer, await(reducer, first_id, count, stream), stream);
 }

@@ -1,3 +1,4 @@
+/* With GRADSYNC_PROFILE=1: where the time of a reducer's exchanges goes. */
 #include "core/reducer/reducer.h"
 
 #include "base/error.h"

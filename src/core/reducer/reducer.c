@@ -11,8 +11,6 @@
 
 /* ---- The reducer ----------------------------------------------------------------------------- */
 
-/* Creating and destroying a reducer, and the checks that its calls share. */
-
 static void pass_on_failure(const gradsync_group *from, const gradsync_group *to,
                             const char *where) {
     gradsync_status status = gs_group_check(from);
@@ -20,24 +18,32 @@ static void pass_on_failure(const gradsync_group *from, const gradsync_group *to
         (void)gs_control_fail(gs_control_of(to), status, "%s: %s", where, gradsync_last_error());
 }
 
-gradsync_status gs_reducer_propagate(const gradsync_reducer *reducer, gradsync_status status) {
+gradsync_status gs_reducer_return(const gradsync_reducer *reducer, gradsync_status status,
+                                  gradsync_stream stream) {
+    if (!gs_is_failure(status))
+        return status;
     const gradsync_group *group = reducer->group, *model = gs_model_group(reducer);
-    if (!model)
-        return gs_group_propagate(group, status);
-    pass_on_failure(model, group, "in the model_group");
-    (void)gs_group_propagate(group, status);
-    pass_on_failure(group, model, "in the group of one part of the model");
-    GS_TRY(gs_group_check(group));
-    return status;
+    if (model) {
+        pass_on_failure(model, group, "in the model_group");
+        status = gs_control_propagate(gs_control_of(group), status);
+        pass_on_failure(group, model, "in the group of one part of the model");
+        (void)gs_group_return(model, status, stream);
+    }
+    (void)gs_group_return(group, status, stream);
+    /* No stream waits for a prefetch unless it is told to, and the caller may now free the memory.
+     */
+    if (stream != GS_NO_STREAM && reducer->committed && reducer->exchanger &&
+        !gs_control_is_forked_copy(gs_control_of(group)))
+        (void)gs_ops(reducer)->await(reducer->exchanger,
+                                     (gs_index_range){0, reducer->layout.num_tensors}, stream);
+    return gs_group_check(group);
 }
 
 gradsync_status gs_reducer_wait(const gradsync_reducer *reducer) {
     /* The model_group goes first, since only it can name the part that a step is waiting for. */
-    gradsync_status status =
-        gs_model_group(reducer) ? gs_group_wait(gs_model_group(reducer)) : GRADSYNC_OK;
-    if (status == GRADSYNC_OK)
-        status = gs_group_wait(reducer->group);
-    return gs_reducer_propagate(reducer, status);
+    if (gs_model_group(reducer))
+        GS_TRY(gs_group_wait(gs_model_group(reducer)));
+    return gs_group_wait(reducer->group);
 }
 
 gradsync_status gs_reducer_check_between_steps(const gradsync_reducer *reducer, const char *call) {
@@ -60,6 +66,42 @@ static gradsync_reducer **link_to(gradsync_group *group, const gradsync_reducer 
     while (*link != reducer)
         link = &(*link)->next;
     return link;
+}
+
+static void drop_open_step(gradsync_reducer *reducer) {
+    gradsync_group *group = reducer->group;
+    group->open_operation = NULL;
+    gs_trace_end(reducer->step.trace);
+    /* The other ranks are waiting for the rest of its buckets. */
+    if (reducer->step.operation.exchanger && gs_communicates(group) &&
+        gs_group_check(group) == GRADSYNC_OK)
+        gradsync_group_abort(group, "a reducer was destroyed in the middle of a step");
+}
+
+/* Gives up all that depends on the groups. The queries still work afterwards. */
+static void detach(gradsync_reducer *reducer) {
+    gradsync_group *model = reducer->layout.options.model_group;
+    *link_to(reducer->group, reducer) = reducer->next;
+    if (model) {
+        gradsync_reducer **link = &model->model_reducers;
+        while (*link != reducer)
+            link = &(*link)->next_of_model;
+        *link = reducer->next_of_model;
+    }
+    if (gs_step_is_open(reducer))
+        drop_open_step(reducer);
+    /* Its queued work may wait for either group, so neither may be left waiting for the other. */
+    if (reducer->exchanger && gs_model_group(reducer))
+        (void)gs_reducer_return(reducer, gs_reducer_wait(reducer), GS_NO_STREAM);
+    reducer->state = gs_reducer_current_state(reducer);
+    reducer->in_graph = false;
+    if (reducer->exchanger)
+        gs_ops(reducer)->release(reducer->exchanger);
+    if (reducer->layout.rank == 0)
+        gs_profile_print(&reducer->profile, &reducer->plan, reducer->number,
+                         gs_rank_info_of(reducer->group));
+    reducer->exchanger = NULL;
+    reducer->group = reducer->layout.options.model_group = NULL;
 }
 
 /* Another rank that two parts of one job have in common, as the job numbers it; or -1. */
@@ -122,9 +164,16 @@ gradsync_status gradsync_reducer_create(gradsync_group *group,
     GS_TRY(check_model_group(group, layout.options.model_group));
     *reducer = malloc(sizeof **reducer);
     if (!*reducer)
-        return gs_group_propagate(group, gs_out_of_memory("a reducer"));
+        return gs_group_return(group, gs_out_of_memory("a reducer"), GS_NO_STREAM);
     **reducer = (gradsync_reducer){.group = group, .layout = layout, .state.loss_scale = 1};
     *link_to(group, NULL) = *reducer;
+    group->detach_reducer = detach;
+    gradsync_group *model = layout.options.model_group;
+    if (model) {
+        (*reducer)->next_of_model = model->model_reducers;
+        model->model_reducers = *reducer;
+        model->detach_reducer = detach;
+    }
     return GRADSYNC_OK;
 }
 
@@ -133,30 +182,11 @@ static void keep_name(void *name) {
     (void)name;
 }
 
-static void drop_open_step(gradsync_reducer *reducer) {
-    gradsync_group *group = reducer->group;
-    group->open_operation = NULL;
-    gs_trace_end(reducer->step.trace);
-    /* The other ranks are waiting for the rest of its buckets. */
-    if (reducer->step.operation.exchanger && gs_communicates(group) &&
-        gs_group_check(group) == GRADSYNC_OK)
-        gradsync_group_abort(group, "a reducer was destroyed in the middle of a step");
-}
-
 void gradsync_reducer_destroy(gradsync_reducer *reducer) {
-    if (!reducer || gs_control_is_forked_copy(gs_control_of(reducer->group)))
+    if (!reducer || (reducer->group && gs_control_is_forked_copy(gs_control_of(reducer->group))))
         return;
-    *link_to(reducer->group, reducer) = reducer->next;
-    if (gs_step_is_open(reducer))
-        drop_open_step(reducer);
-    /* Its queued work may wait for either group, so neither may be left waiting for the other. */
-    if (reducer->exchanger && gs_model_group(reducer))
-        (void)gs_reducer_wait(reducer);
-    if (reducer->exchanger)
-        gs_ops(reducer)->release(reducer->exchanger);
-    if (reducer->layout.rank == 0)
-        gs_profile_print(&reducer->profile, &reducer->plan, reducer->number,
-                         gs_rank_info_of(reducer->group));
+    if (reducer->group)
+        detach(reducer);
     gs_profile_destroy(&reducer->profile);
     tdestroy(reducer->names, keep_name);
     for (size_t id = 0; id < reducer->layout.num_tensors; id++)

@@ -115,8 +115,8 @@ typedef enum gs_last_step {
 } gs_last_step;
 
 struct gradsync_reducer {
-    gradsync_group *group;
-    gradsync_reducer *next; /* in the group's list */
+    gradsync_group *group;                  /* NULL once it is detached */
+    gradsync_reducer *next, *next_of_model; /* in the lists of the group and the model_group */
     gs_layout layout;
     gs_plan plan;
     gs_workload workload;
@@ -168,17 +168,24 @@ static inline bool gs_step_is_open(const gradsync_reducer *reducer) {
     return reducer->group->open_operation == &reducer->step.operation;
 }
 
-/* Like gs_group_propagate(), but a failure of the group or the model_group fails both. */
-gradsync_status gs_reducer_propagate(const gradsync_reducer *reducer, gradsync_status status);
+/* gs_group_return() for a reducer's calls. A failure of the group or the model_group fails both. */
+gradsync_status gs_reducer_return(const gradsync_reducer *reducer, gradsync_status status,
+                                  gradsync_stream stream);
 /* Like gs_group_wait(), for both groups. */
 gradsync_status gs_reducer_wait(const gradsync_reducer *reducer);
 
-/* Refuses a NULL reducer, and repeats the failure of its group or its model_group. */
+/* Refuses a reducer that is NULL or detached, and repeats the failure of either of its groups. A
+ * call that can fail in no other way needs no gs_reducer_return(). */
 static inline gradsync_status gs_reducer_check(const gradsync_reducer *reducer) {
     if (!reducer)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "reducer is NULL");
+    if (!reducer->group)
+        return gs_error(GRADSYNC_ERR_ORDER,
+                        "the reducer's group or model_group has been destroyed");
     gradsync_status status = gs_group_check(reducer->group);
-    return gs_model_group(reducer) ? gs_reducer_propagate(reducer, status) : status;
+    if (status == GRADSYNC_OK && gs_model_group(reducer))
+        status = gs_group_check(gs_model_group(reducer));
+    return status == GRADSYNC_OK ? status : gs_reducer_return(reducer, status, GS_NO_STREAM);
 }
 
 static inline gradsync_status gs_reducer_check_committed(const gradsync_reducer *reducer,
@@ -227,8 +234,6 @@ gradsync_status gs_reducer_claim(gradsync_reducer *reducer, size_t first_id, siz
 gradsync_status gs_reducer_claim_shards(gradsync_reducer *reducer, size_t first_id, size_t count);
 
 /* ---- Committing ------------------------------------------------------------------------------ */
-
-/* Committing a reducer, and planning its buckets anew. */
 
 /* Creates the reducer's exchanger, unless it has one. */
 gradsync_status gs_reducer_prepare(gradsync_reducer *reducer);

@@ -1,3 +1,4 @@
+/* Between steps: broadcasting, gathering, comparing and copying a reducer's tensors. */
 #include "core/reducer/reducer.h"
 
 #include "core/group/group.h"
@@ -17,9 +18,8 @@ static gradsync_status distribute(gradsync_reducer *reducer, gs_call call, grads
     call.reducer = reducer->number;
     call.flags = captured ? GS_CALL_CAPTURED : 0;
     gs_logged_call entry;
-    GS_TRY(gs_group_propagate(group, gs_operation_issue(group, call, &entry)));
-    return gs_group_propagate_and_drain(
-        group, gs_ops(reducer)->distribute(reducer->exchanger, &entry, stream), stream);
+    GS_TRY(gs_operation_issue(group, call, &entry));
+    return gs_ops(reducer)->distribute(reducer->exchanger, &entry, stream);
 }
 
 gradsync_status gs_reducer_start_outer(gradsync_reducer *reducer, gradsync_stream stream) {
@@ -27,15 +27,13 @@ gradsync_status gs_reducer_start_outer(gradsync_reducer *reducer, gradsync_strea
     /* The last step's flags would make `hold` store zeros for its absent tensors. */
     for (size_t id = 0; id < reducer->layout.num_tensors; id++)
         reducer->sources[id].flags = 0;
-    if (ops->follow)
-        GS_TRY(ops->follow(gs_backend_of(reducer->group), stream));
+    GS_TRY(ops->follow(gs_backend_of(reducer->group), stream));
     GS_TRY(ops->hold(reducer->exchanger, &(gs_step_args){0}, stream));
     reducer->state.has_outer_weights = true;
     return GRADSYNC_OK;
 }
 
-gradsync_status gradsync_reducer_broadcast(gradsync_reducer *reducer, int root,
-                                           gradsync_stream stream) {
+static gradsync_status broadcast(gradsync_reducer *reducer, int root, gradsync_stream stream) {
     GS_TRY(gs_reducer_check_between_steps(reducer, "broadcast"));
     GS_TRY(gs_group_check_root(reducer->group, root));
     gs_call call = {.kind = GS_CALL_REDUCER_BROADCAST, .root = root};
@@ -47,13 +45,19 @@ gradsync_status gradsync_reducer_broadcast(gradsync_reducer *reducer, int root,
         return gs_error(GRADSYNC_ERR_UNSUPPORTED,
                         "a broadcast with outer_rate cannot be captured in a graph");
     GS_TRY(distribute(reducer, call, stream));
-    return gs_group_propagate_and_drain(reducer->group, gs_reducer_start_outer(reducer, stream),
-                                        stream);
+    return gs_reducer_start_outer(reducer, stream);
+}
+
+gradsync_status gradsync_reducer_broadcast(gradsync_reducer *reducer, int root,
+                                           gradsync_stream stream) {
+    return gs_reducer_return(reducer, broadcast(reducer, root, stream), stream);
 }
 
 gradsync_status gradsync_reducer_gather(gradsync_reducer *reducer, gradsync_stream stream) {
-    GS_TRY(gs_reducer_check_between_steps(reducer, "gather"));
-    return distribute(reducer, (gs_call){.kind = GS_CALL_GATHER}, stream);
+    gradsync_status status = gs_reducer_check_between_steps(reducer, "gather");
+    if (status == GRADSYNC_OK)
+        status = distribute(reducer, (gs_call){.kind = GS_CALL_GATHER}, stream);
+    return gs_reducer_return(reducer, status, stream);
 }
 
 static gradsync_status find_drift(gradsync_reducer *reducer, gs_difference *difference,
@@ -71,8 +75,7 @@ static gradsync_status find_drift(gradsync_reducer *reducer, gs_difference *diff
     return status;
 }
 
-gradsync_status gradsync_reducer_compare(gradsync_reducer *reducer, bool *equal,
-                                         gradsync_stream stream) {
+static gradsync_status compare(gradsync_reducer *reducer, bool *equal, gradsync_stream stream) {
     gs_difference difference = {.rank = -1};
     bool captured;
     GS_TRY(gs_reducer_check_between_steps(reducer, "compare"));
@@ -84,7 +87,7 @@ gradsync_status gradsync_reducer_compare(gradsync_reducer *reducer, bool *equal,
         return gs_error(GRADSYNC_ERR_UNSUPPORTED,
                         "compare blocks, so it cannot be captured in a graph");
     if (gs_communicates(reducer->group))
-        GS_TRY(gs_group_propagate(reducer->group, find_drift(reducer, &difference, stream)));
+        GS_TRY(find_drift(reducer, &difference, stream));
     *equal = difference.rank < 0;
     if (!*equal)
         gs_set_error("tensor \"%s\" on rank %d differs from that on rank %d",
@@ -92,6 +95,11 @@ gradsync_status gradsync_reducer_compare(gradsync_reducer *reducer, bool *equal,
                      gs_job_rank(gs_rank_info_of(reducer->group), (int)difference.rank),
                      gs_job_rank(gs_rank_info_of(reducer->group), 0));
     return GRADSYNC_OK;
+}
+
+gradsync_status gradsync_reducer_compare(gradsync_reducer *reducer, bool *equal,
+                                         gradsync_stream stream) {
+    return gs_reducer_return(reducer, compare(reducer, equal, stream), stream);
 }
 
 static gradsync_status pack(gradsync_reducer *reducer, size_t index, void *flat, bool to_flat,
@@ -109,17 +117,17 @@ static gradsync_status pack(gradsync_reducer *reducer, size_t index, void *flat,
         return gs_prefix_error(status, "%s: flat", call);
     for (size_t i = 0; i < bucket->num_tensors; i++)
         GS_TRY(gs_reducer_claim(reducer, bucket->tensors[i], 1));
-    GS_TRY(gs_group_propagate(reducer->group, gs_reducer_prepare(reducer)));
-    return gs_group_propagate(reducer->group, gs_ops(reducer)->pack(reducer->exchanger, index, flat,
-                                                                    to_flat, scale, stream));
+    GS_TRY(gs_reducer_prepare(reducer));
+    return gs_ops(reducer)->pack(reducer->exchanger, index, flat, to_flat, scale, stream);
 }
 
 gradsync_status gradsync_reducer_flatten(gradsync_reducer *reducer, size_t index, void *flat,
                                          double scale, gradsync_stream stream) {
-    return pack(reducer, index, flat, true, scale, stream);
+    return gs_reducer_return(reducer, pack(reducer, index, flat, true, scale, stream), stream);
 }
 
 gradsync_status gradsync_reducer_unflatten(gradsync_reducer *reducer, size_t index,
                                            const void *flat, double scale, gradsync_stream stream) {
-    return pack(reducer, index, (void *)flat, false, scale, stream);
+    return gs_reducer_return(reducer, pack(reducer, index, (void *)flat, false, scale, stream),
+                             stream);
 }

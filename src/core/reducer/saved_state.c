@@ -108,8 +108,8 @@ static gradsync_status copy_part(gradsync_reducer *reducer, gs_buffer_id id,
         return GRADSYNC_OK;
     }
     char *stored = (char *)gs_buffer_address(exchanger, id) + range.at;
-    return gs_group_propagate(
-        reducer->group, gs_ops(reducer)->copy_buffer(exchanger, stored, part, range.bytes, saving));
+    return gs_ops(reducer)->copy(exchanger->backend, stored, part, range.bytes, saving,
+                                 GS_NO_STREAM);
 }
 
 static gradsync_status copy_arrays(gradsync_reducer *reducer, unsigned char *data,
@@ -127,7 +127,7 @@ static gradsync_status copy_arrays(gradsync_reducer *reducer, unsigned char *dat
     return GRADSYNC_OK;
 }
 
-gradsync_status gradsync_reducer_save(gradsync_reducer *reducer, void *buffer, size_t *size) {
+static gradsync_status save(gradsync_reducer *reducer, void *buffer, size_t *size) {
     GS_TRY(gs_reducer_check_between_steps(reducer, "save"));
     if (!size)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "size is NULL");
@@ -148,6 +148,10 @@ gradsync_status gradsync_reducer_save(gradsync_reducer *reducer, void *buffer, s
     uint32_t crc = gs_crc32(0, buffer, h.length - sizeof crc);
     memcpy((char *)buffer + h.length - sizeof crc, &crc, sizeof crc);
     return GRADSYNC_OK;
+}
+
+gradsync_status gradsync_reducer_save(gradsync_reducer *reducer, void *buffer, size_t *size) {
+    return gs_reducer_return(reducer, save(reducer, buffer, size), GS_NO_STREAM);
 }
 
 #define refuse(...) gs_error(GRADSYNC_ERR_ARGUMENT, "cannot load the state: " __VA_ARGS__)
@@ -273,7 +277,7 @@ static gradsync_status check_rank(const gradsync_reducer *reducer, const header 
                   rank_specific);
 }
 
-gradsync_status gradsync_reducer_load(gradsync_reducer *reducer, const void *buffer, size_t size) {
+static gradsync_status load(gradsync_reducer *reducer, const void *buffer, size_t size) {
     GS_TRY(gs_reducer_check_between_steps(reducer, "load"));
     if (!buffer)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "buffer is NULL");
@@ -295,4 +299,8 @@ gradsync_status gradsync_reducer_load(gradsync_reducer *reducer, const void *buf
     reducer->state = get_state(&saved);
     reducer->last_step = GS_LAST_NO_EXCHANGE;
     return GRADSYNC_OK;
+}
+
+gradsync_status gradsync_reducer_load(gradsync_reducer *reducer, const void *buffer, size_t size) {
+    return gs_reducer_return(reducer, load(reducer, buffer, size), GS_NO_STREAM);
 }

@@ -147,7 +147,7 @@ gradsync_status gradsync_reducer_bucket(const gradsync_reducer *reducer, size_t 
     gradsync_bucket known = {.tensors = planned->tensors,
                              .num_tensors = planned->num_tensors,
                              .size_bytes = planned->bytes};
-    if (reducer->exchanger && gs_ops(reducer)->staging_of)
+    if (reducer->exchanger)
         known.flattened_grad = gs_ops(reducer)->staging_of(reducer->exchanger, index);
     gs_profile_fill_bucket(&reducer->profile, index, &known);
     gs_write_output(bucket, &known, sizeof known);
@@ -207,7 +207,7 @@ static gs_outcome last_outcome(gradsync_reducer *reducer) {
     return outcome;
 }
 
-gradsync_status gradsync_reducer_result(gradsync_reducer *reducer, gradsync_result *result) {
+static gradsync_status await_result(gradsync_reducer *reducer, gradsync_result *result) {
     GS_TRY(gs_reducer_check_committed(reducer, "result"));
     GS_TRY(gs_check_output("gradsync_result", result));
     GS_TRY(gs_group_check_not_captured(reducer->group));
@@ -223,11 +223,9 @@ gradsync_status gradsync_reducer_result(gradsync_reducer *reducer, gradsync_resu
         gs_outcome outcome = last_outcome(reducer);
         /* The GPU may have learnt this before the ranks of that part have made any call. */
         if (!outcome.sound && gs_model_group(reducer))
-            return gs_reducer_propagate(
-                reducer,
-                gs_error(
-                    GRADSYNC_ERR_PEER,
-                    "the exchange of another part of the model has failed; its ranks report why"));
+            return gs_error(
+                GRADSYNC_ERR_PEER,
+                "the exchange of another part of the model has failed; its ranks report why");
         known.apply = outcome.apply;
         known.skipped = outcome.skipped;
         known.non_finite = outcome.non_finite;
@@ -238,6 +236,10 @@ gradsync_status gradsync_reducer_result(gradsync_reducer *reducer, gradsync_resu
     reducer->result_seen_at = gs_reducer_current_state(reducer).exchanges;
     gs_write_output(result, &known, sizeof known);
     return GRADSYNC_OK;
+}
+
+gradsync_status gradsync_reducer_result(gradsync_reducer *reducer, gradsync_result *result) {
+    return gs_reducer_return(reducer, await_result(reducer, result), GS_NO_STREAM);
 }
 
 const gradsync_verdict *gradsync_reducer_verdict(const gradsync_reducer *reducer) {

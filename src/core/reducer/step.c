@@ -138,7 +138,7 @@ static gradsync_status admit(gradsync_reducer *reducer, size_t first_id, size_t 
 
 static gradsync_status follow(gradsync_reducer *reducer, gradsync_stream stream) {
     bool reads_tensors = reducer->step.exchanges || reducer->layout.options.hold_updates;
-    if (!reads_tensors || !gs_ops(reducer)->follow)
+    if (!reads_tensors)
         return GRADSYNC_OK;
     return gs_ops(reducer)->follow(gs_backend_of(reducer->group), stream);
 }
@@ -184,20 +184,10 @@ static gradsync_status send_complete_buckets(gradsync_reducer *reducer, bool fin
         GS_TRY(gs_operation_issue(reducer->group, step->args.entry.call, &step->args.entry));
     while (operation->sent_buckets < reducer->plan.num_buckets &&
            reducer->unreported[operation->sent_buckets] == 0)
-        GS_TRY(gs_ops(reducer)->send(reducer->exchanger, operation->sent_buckets++, finishing));
+        GS_TRY(gs_ops(reducer)->submit_bucket(reducer->exchanger, operation->sent_buckets++,
+                                              finishing));
     return finishing && may_hold ? gs_interleaving_compare(&reducer->interleaving, reducer->group)
                                  : GRADSYNC_OK;
-}
-
-/* The reducer may be NULL if the call was only refused. */
-static gradsync_status propagate(gradsync_reducer *reducer, gradsync_status status,
-                                 gradsync_stream stream) {
-    if (!gs_is_failure(status))
-        return status;
-    status = gs_reducer_propagate(reducer, status);
-    if (gs_model_group(reducer))
-        (void)gs_group_propagate_and_drain(gs_model_group(reducer), status, stream);
-    return gs_group_propagate_and_drain(reducer->group, status, stream);
 }
 
 static gradsync_status check_unreported(const gradsync_reducer *reducer, size_t first_id,
@@ -232,20 +222,20 @@ static gradsync_status report(gradsync_reducer *reducer, size_t first_id, size_t
 
 gradsync_status gradsync_reducer_ready(gradsync_reducer *reducer, size_t first_id, size_t count,
                                        gradsync_stream stream) {
-    return propagate(reducer, report(reducer, first_id, count, false, stream), stream);
+    return gs_reducer_return(reducer, report(reducer, first_id, count, false, stream), stream);
 }
 
 gradsync_status gradsync_reducer_absent(gradsync_reducer *reducer, size_t id,
                                         gradsync_stream stream) {
-    return propagate(reducer, report(reducer, id, 1, true, stream), stream);
+    return gs_reducer_return(reducer, report(reducer, id, 1, true, stream), stream);
 }
 
 static gradsync_status finish_exchange(gradsync_reducer *reducer, gradsync_stream stream) {
     const gs_backend_ops *ops = gs_ops(reducer);
     if (!has_work(reducer)) {
         /* Tensors reported on other streams must still be complete for what follows on this one. */
-        bool rejoins = reducer->step.has_reports && ops->rejoin;
-        return rejoins ? ops->rejoin(gs_backend_of(reducer->group), stream) : GRADSYNC_OK;
+        return reducer->step.has_reports ? ops->rejoin(gs_backend_of(reducer->group), stream)
+                                         : GRADSYNC_OK;
     }
     GS_TRY(follow(reducer, stream));
     GS_TRY(send_complete_buckets(reducer, true));
@@ -332,7 +322,7 @@ static gradsync_status finish(gradsync_reducer *reducer, gradsync_stream stream)
 }
 
 gradsync_status gradsync_reducer_finish(gradsync_reducer *reducer, gradsync_stream stream) {
-    gradsync_status status = propagate(reducer, finish(reducer, stream), stream);
+    gradsync_status status = gs_reducer_return(reducer, finish(reducer, stream), stream);
     if (!gs_is_failure(status) || !reducer->verdict_is_set ||
         gs_control_is_forked_copy(gs_control_of(reducer->group)))
         return status;

@@ -1,3 +1,4 @@
+/* Adding and binding a reducer's tensors, and checking that they do not overlap. */
 #include "core/reducer/reducer.h"
 
 #include "base/sized.h"
@@ -23,13 +24,7 @@ static int compare_names(const void *a, const void *b) {
 }
 
 static gradsync_status check_name(const gradsync_reducer *reducer, const char *name) {
-    if (!name || !*name)
-        return gs_error(GRADSYNC_ERR_ARGUMENT, "the name of tensor %zu is %s",
-                        reducer->layout.num_tensors, name ? "empty" : "NULL");
-    if (strnlen(name, GRADSYNC_MAX_NAME_LENGTH + 1) > GRADSYNC_MAX_NAME_LENGTH)
-        return gs_error(GRADSYNC_ERR_ARGUMENT,
-                        "the name \"%.64s...\" is longer than the limit of %d bytes", name,
-                        GRADSYNC_MAX_NAME_LENGTH);
+    GS_TRY(gs_check_tensor_name(name, reducer->layout.num_tensors));
     if (tfind(name, &reducer->names, compare_names))
         return gs_error(GRADSYNC_ERR_ARGUMENT,
                         "the name \"%s\" has been added already; add a tied weight only once",
@@ -115,14 +110,14 @@ static bool make_room(gradsync_reducer *r) {
     return grown;
 }
 
-gradsync_status gradsync_reducer_add(gradsync_reducer *reducer, const char *name, void *data,
-                                     size_t count, gradsync_dtype dtype) {
+static gradsync_status add(gradsync_reducer *reducer, const char *name, void *data, size_t count,
+                           gradsync_dtype dtype) {
     GS_TRY(check_uncommitted(reducer, "add"));
     GS_TRY(check_new_tensor(reducer, name, data, count, dtype));
     char *copy = make_room(reducer) ? strdup(name) : NULL;
     if (!copy || !tsearch(copy, &reducer->names, compare_names)) {
         free(copy);
-        return gs_group_propagate(reducer->group, gs_out_of_memory("the list of tensors"));
+        return gs_out_of_memory("the list of tensors");
     }
     size_t id = reducer->layout.num_tensors++;
     gs_tensor *tensor = &reducer->layout.tensors[id];
@@ -138,6 +133,11 @@ gradsync_status gradsync_reducer_add(gradsync_reducer *reducer, const char *name
         (void)gs_extents_insert(&reducer->extents, node_of(id, false), data,
                                 gs_tensor_bytes(tensor), &(size_t){0});
     return GRADSYNC_OK;
+}
+
+gradsync_status gradsync_reducer_add(gradsync_reducer *reducer, const char *name, void *data,
+                                     size_t count, gradsync_dtype dtype) {
+    return gs_reducer_return(reducer, add(reducer, name, data, count, dtype), GS_NO_STREAM);
 }
 
 gradsync_status gradsync_reducer_set_rows(gradsync_reducer *reducer, size_t id, size_t rows) {
@@ -215,7 +215,7 @@ static gradsync_status bind_tensor(gradsync_reducer *reducer, size_t id, bool is
         GS_TRY(check_address(reducer, tensor->name, data, is_shard ? 0 : tensor->count,
                              tensor->dtype));
     /* A prefetch that is queued for a thread has yet to read the old address. */
-    if (reducer->marks[id].prefetched && reducer->exchanger && gs_ops(reducer)->complete_queued)
+    if (reducer->marks[id].prefetched && reducer->exchanger && !gs_ops(reducer)->has_streams)
         GS_TRY(gs_ops(reducer)->await(reducer->exchanger, (gs_index_range){id, id + 1}, NULL));
     gs_extents_remove(&reducer->extents, node_of(id, is_shard));
     *address_of(reducer, id, is_shard) = data;
@@ -224,7 +224,7 @@ static gradsync_status bind_tensor(gradsync_reducer *reducer, size_t id, bool is
 
 gradsync_status gradsync_reducer_bind(gradsync_reducer *reducer, size_t id, void *data) {
     GS_TRY(gs_reducer_check(reducer));
-    return bind_tensor(reducer, id, false, data);
+    return gs_reducer_return(reducer, bind_tensor(reducer, id, false, data), GS_NO_STREAM);
 }
 
 gradsync_status gradsync_reducer_bind_shard(gradsync_reducer *reducer, size_t id, void *shard) {
@@ -232,7 +232,7 @@ gradsync_status gradsync_reducer_bind_shard(gradsync_reducer *reducer, size_t id
     if (!reducer->layout.options.separate_shards)
         return gs_error(GRADSYNC_ERR_UNSUPPORTED,
                         "bind_shard needs a reducer with separate_shards");
-    return bind_tensor(reducer, id, true, shard);
+    return gs_reducer_return(reducer, bind_tensor(reducer, id, true, shard), GS_NO_STREAM);
 }
 
 /* Whether the memory of this node is taken, while the tensors `ids` are about to be used. */

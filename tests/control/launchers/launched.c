@@ -95,7 +95,7 @@ static void take_step(const trainer *run, int step) {
 static void outlive_rank_0(const trainer *run) {
     int32_t steps[2] = {0}; /* in all, and with the final size */
     gradsync_tensor state = {sizeof state, "steps", steps, 2, GRADSYNC_I32, .on_host = true};
-    bool dies = !number_in(getenv("RANK")) && !gs_is_replacement();
+    bool dies = !number_in(getenv("RANK")) && !getenv(GS_REPLACEMENT_VARIABLE);
     check(gradsync_group_recover(run->group, &state, 1, run->stream, NULL));
     while (steps[1] < 10) {
         if (dies && steps[0] == 3)
@@ -108,7 +108,7 @@ static void outlive_rank_0(const trainer *run) {
             ++steps[0] > 4 && gradsync_num_workers(run->group) == number_in(getenv("FINAL_SIZE"));
         usleep(10000);
     }
-    sleep(gs_is_replacement() ? 5 : 0);
+    sleep(getenv(GS_REPLACEMENT_VARIABLE) ? 5 : 0);
     printf("finished with %d\n", gradsync_num_workers(run->group));
 }
 

@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <link.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -58,6 +59,11 @@ static int watched_posix_memalign(void **block, size_t alignment, size_t size) {
 
 static char *watched_strdup(const char *text) {
     return may_allocate() ? counted(strdup(text)) : NULL;
+}
+
+/* The stream's text becomes a block of the caller's. */
+static FILE *watched_open_memstream(char **text, size_t *length) {
+    return may_allocate() ? counted(open_memstream(text, length)) : NULL;
 }
 
 static void watched_free(void *block) {
@@ -123,8 +129,9 @@ void replace_import(const char *name, any_function *function) {
 
 void watch_heap(void) {
     const replacement all[] = {
-        REPLACE(malloc),        REPLACE(calloc),         REPLACE(realloc), REPLACE(reallocarray),
-        REPLACE(aligned_alloc), REPLACE(posix_memalign), REPLACE(strdup),  REPLACE(free)};
+        REPLACE(malloc),       REPLACE(calloc),         REPLACE(realloc),
+        REPLACE(reallocarray), REPLACE(aligned_alloc),  REPLACE(posix_memalign),
+        REPLACE(strdup),       REPLACE(open_memstream), REPLACE(free)};
     for (size_t i = 0; i < COUNT_OF(all); i++)
         redirect(all[i]);
 }

@@ -1,23 +1,22 @@
-/* A call on a blocking communicator has no deadline, so the collective runs on a thread that the
- * caller can abandon. The program may then abort its communicator, so the thread makes no further
+/* A call on a blocking communicator has no deadline, so the collective runs in a task that the
+ * caller can abandon. The program may then abort its communicator, so the task makes no further
  * call on it. NCCL may still use the buffer and the stream, which are therefore never freed. */
 #include "backend/cuda/comm/comm.h"
 
 #include "backend/cuda/runtime/runtime.h"
 #include "base/system.h"
 
-#include <stdatomic.h>
 #include <stdlib.h>
 
 static const double poll_interval_s = 0.001;
 
 typedef struct borrowed_call {
+    gs_task task;
     gs_nccl nccl;
     ncclComm_t comm;
     int device;
     pthread_mutex_t lock; /* guards is_abandoned, and is held while the communicator is polled */
     bool is_abandoned;
-    atomic_bool has_ended;
     gradsync_status status;
     char message[GS_MESSAGE_SIZE];
     size_t bytes;
@@ -95,69 +94,40 @@ static gradsync_status exchange(borrowed_call *self) {
     return status;
 }
 
-static void free_call(borrowed_call *self) {
-    pthread_mutex_destroy(&self->lock);
-    free(self);
-}
-
-static void *run(void *argument) {
-    borrowed_call *self = argument;
+static void run(gs_task *task) {
+    borrowed_call *self = (borrowed_call *)task;
     self->status = exchange(self);
     gs_save_error(self->message);
-    pthread_mutex_lock(&self->lock);
-    bool is_abandoned = self->is_abandoned;
-    self->has_ended = true;
-    pthread_mutex_unlock(&self->lock);
-    if (is_abandoned)
-        free_call(self);
-    return NULL;
 }
 
-static gradsync_status await_end(const borrowed_call *self, double timeout_s) {
-    for (double deadline = gs_running_time() + timeout_s; !self->has_ended;
-         gs_sleep(poll_interval_s)) {
-        if (gs_joining_is_interrupted())
-            return gs_error(
-                GRADSYNC_ERR_ABORTED,
-                "group_from_nccl was interrupted while it waited; abort the communicator");
-        if (gs_running_time() > deadline)
-            return gs_error(GRADSYNC_ERR_TIMEOUT,
-                            "timed out after %g s waiting for the communicator's other ranks to "
-                            "call gradsync_group_from_nccl; abort the communicator",
-                            timeout_s);
+static gradsync_status await_end(const borrowed_call *self, int rank, gs_wait *wait) {
+    while (!gs_task_await(&self->task, gs_running_time() + poll_interval_s)) {
+        gradsync_status status = gs_wait_check(
+            wait, rank, "the communicator's other ranks to call gradsync_group_from_nccl");
+        if (status != GRADSYNC_OK)
+            return gs_error(status, "%s; abort the communicator", gradsync_last_error());
     }
-    return self->status == GRADSYNC_OK ? GRADSYNC_OK : gs_error(self->status, "%s", self->message);
+    return self->status == GRADSYNC_OK ? GRADSYNC_OK
+                                       : gs_error(self->status, "rank %d: %s", rank, self->message);
 }
 
-static gradsync_status start(borrowed_call *self) {
-    pthread_t thread;
-    GS_TRY(gs_nccl_open(&self->nccl));
-    GS_CUDA(cudaGetDevice(&self->device));
-    GS_TRY(gs_thread_start(&thread, "gradsync-join", run, self));
-    pthread_detach(thread);
-    return GRADSYNC_OK;
-}
-
-gradsync_status gs_borrowed_max(struct ncclComm *comm, void *words, size_t bytes,
-                                double timeout_s) {
-    borrowed_call *self = calloc(1, sizeof *self + bytes);
+gradsync_status gs_borrowed_max(struct ncclComm *comm, void *words, size_t bytes, int rank,
+                                gs_wait wait) {
+    borrowed_call call = {.comm = comm, .lock = PTHREAD_MUTEX_INITIALIZER, .bytes = bytes};
+    GS_TRY(gs_nccl_open(&call.nccl));
+    GS_CUDA(cudaGetDevice(&call.device));
+    borrowed_call *self = malloc(sizeof *self + bytes);
     if (!self)
         return gs_out_of_memory("passing an id");
-    self->comm = comm;
-    self->bytes = bytes;
+    *self = call;
     memcpy(self->words, words, bytes);
-    pthread_mutex_init(&self->lock, NULL);
-    gradsync_status status = start(self);
-    bool is_abandoned = false;
-    if (status == GRADSYNC_OK) {
-        status = await_end(self, timeout_s);
-        pthread_mutex_lock(&self->lock);
-        self->is_abandoned = is_abandoned = !self->has_ended;
-        pthread_mutex_unlock(&self->lock);
-    }
-    if (is_abandoned)
-        return status;
-    memcpy(words, self->words, bytes);
-    free_call(self);
+    GS_TRY(gs_task_start(&self->task, "gradsync-join", run));
+    gradsync_status status = await_end(self, rank, &wait);
+    if (status == GRADSYNC_OK)
+        memcpy(words, self->words, bytes);
+    pthread_mutex_lock(&self->lock);
+    self->is_abandoned = true;
+    pthread_mutex_unlock(&self->lock);
+    gs_task_release(&self->task);
     return status;
 }

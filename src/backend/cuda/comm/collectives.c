@@ -1,3 +1,4 @@
+/* The plain collectives on a GPU, and the waits that check that the ranks' calls matched. */
 #include "backend/cuda/comm/comm.h"
 
 #include "base/dtype.h"
@@ -83,7 +84,9 @@ static gradsync_status await_agreed_work(gs_cuda_group *group) {
                                              : GRADSYNC_OK;
 }
 
-gradsync_status gs_cuda_wait(gs_cuda_group *group) {
+gradsync_status gs_cuda_wait(gs_cuda_group *group, cudaStream_t stream) {
+    if (stream != GS_NO_STREAM)
+        GS_TRY(gs_streams_await_behind(&group->streams, stream));
     GS_TRY(await_agreed_work(group));
     if (group->unverified)
         GS_TRY(gs_control_confirm(group->base.control));

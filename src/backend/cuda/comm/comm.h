@@ -5,6 +5,7 @@
 #include "backend/backend.h"
 #include "backend/cuda/runtime/runtime.h"
 #include "base/error.h"
+#include "base/system.h"
 #include "control/control.h"
 
 #include <nccl.h>
@@ -57,9 +58,6 @@ typedef struct gs_connections {
     uint64_t registrations;
 } gs_connections;
 
-/* NVLS connects only for buffers that it could not register, so a launch on registered memory
- * vouches for no other address. Such a buffer's key is part of the shape. Any other's is 0. */
-uint64_t gs_connections_buffer_key(const gs_connections *connections, const void *data);
 gradsync_status gs_connections_add_range(gs_connections *connections, const void *data,
                                          size_t bytes);
 void gs_connections_remove_range(gs_connections *connections, const void *data);
@@ -234,15 +232,6 @@ typedef struct gs_scalars {
     double values[GS_SCALARS_AT_ONCE];
 } gs_scalars;
 
-/* A call of ncclCommDeregister, which runs on a thread of its own. */
-typedef struct gs_deregistration {
-    pthread_t thread;
-    void *handle;
-    ncclResult_t result;
-    atomic_bool has_ended;
-    bool is_left_behind; /* the group failed first, and joins the thread when it closes */
-} gs_deregistration;
-
 typedef struct gs_cuda_group {
     gs_backend base;
     gs_context context;
@@ -259,7 +248,7 @@ typedef struct gs_cuda_group {
     bool unverified; /* a transfer has been queued since the last that compares the ranks' calls */
     gs_deferred_free *deferred_frees;
     gs_deferred_free *frees_after_communicator;
-    gs_deregistration deregistration;
+    gs_task *deregistration; /* one that a failure has left behind; or NULL */
 } gs_cuda_group;
 
 static inline gs_cuda_group *gs_group_of(gs_backend *backend) {
@@ -312,8 +301,7 @@ gradsync_status gs_cuda_scratch(gs_cuda_group *group, void **scratch);
 
 /* What a recovery needs of a rank's GPU, apart from its reducers. */
 
-gradsync_status gs_cuda_await_idle(gs_cuda_group *group, gs_interrupt *interrupt,
-                                   cudaStream_t stream);
+gradsync_status gs_cuda_await_idle(gs_cuda_group *group, gs_wait wait, cudaStream_t stream);
 gradsync_status gs_cuda_array_checksums(gs_cuda_group *group, const gs_array *arrays, size_t count,
                                         uint64_t *checksums);
 
@@ -327,7 +315,7 @@ gradsync_status gs_cuda_scalars(gs_cuda_group *group, const gs_logged_call *entr
 gradsync_status gs_cuda_all_to_all(gs_cuda_group *group, const gs_logged_call *entry,
                                    const gs_all_to_all *runs, cudaStream_t stream);
 gradsync_status gs_cuda_barrier(gs_cuda_group *group);
-gradsync_status gs_cuda_wait(gs_cuda_group *group);
+gradsync_status gs_cuda_wait(gs_cuda_group *group, cudaStream_t stream);
 
 /* ---- Registered memory ----------------------------------------------------------------------- */
 
@@ -368,6 +356,7 @@ void gs_cuda_deallocate(gs_cuda_group *group, gs_allocation *allocation);
 
 /* These implement describe_nccl and max_over_nccl of gs_backend_ops. */
 gradsync_status gs_borrowed_describe(struct ncclComm *comm, int *rank, int *size, int *device);
-gradsync_status gs_borrowed_max(struct ncclComm *comm, void *words, size_t bytes, double timeout_s);
+gradsync_status gs_borrowed_max(struct ncclComm *comm, void *words, size_t bytes, int rank,
+                                gs_wait wait);
 
 #endif

@@ -58,7 +58,9 @@ typedef struct gs_registered_range {
     struct gs_registered_range *next;
 } gs_registered_range;
 
-uint64_t gs_connections_buffer_key(const gs_connections *connections, const void *data) {
+/* NVLS connects only for buffers that it could not register, so a launch on registered memory
+ * vouches for no other address. Such a buffer's key is part of the shape. Any other's is 0. */
+static uint64_t connections_buffer_key(const gs_connections *connections, const void *data) {
     for (const gs_registered_range *range = connections->ranges; range; range = range->next)
         if ((uintptr_t)data - range->begin < range->bytes)
             return gs_mix(gs_mix(1, range->number), (uintptr_t)data);
@@ -252,7 +254,7 @@ void gs_comm_close(gs_comm *comm, const atomic_bool *given_up) {
 gs_batch gs_batch_open(gs_comm *comm) {
     gradsync_status admitted = GRADSYNC_OK;
     if (comm->ranks > 1)
-        admitted = gs_propagate_failure(comm->streams->control,
+        admitted = gs_control_propagate(comm->streams->control,
                                         gs_launch_order_follow(comm->order, comm->streams));
     pthread_mutex_lock(&comm->lock);
     /* Unless it was admitted and has a handle, the group has failed, which is what launching
@@ -309,8 +311,8 @@ static void extend_shape(gs_batch *batch, const gs_collective *c) {
                                c->dtype,
                                c->op,
                                c->count,
-                               gs_connections_buffer_key(connections, c->data),
-                               gs_connections_buffer_key(connections, c->terms)};
+                               connections_buffer_key(connections, c->data),
+                               connections_buffer_key(connections, c->terms)};
     for (size_t i = 0; i < sizeof traits / sizeof *traits; i++)
         batch->shape = gs_mix(batch->shape, traits[i]);
 }
@@ -365,7 +367,7 @@ static void prepare_for_connecting(gs_batch *batch) {
         return;
     if (batch->status == GRADSYNC_OK)
         batch->status = await_earlier_launches(batch->comm);
-    if (gs_propagate_failure(control, batch->status) != GRADSYNC_OK)
+    if (gs_control_propagate(control, batch->status) != GRADSYNC_OK)
         gs_control_await_notified(control);
 }
 

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "net/net.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <time.h>
 
@@ -78,14 +79,18 @@ void gs_cuda_drain(gs_cuda_group *group, cudaStream_t stream) {
         gs_streams_drain(&group->streams, stream);
 }
 
-/* Locking fails if this thread is within an entry, and times out if another stays in one. Core asks
- * for the group's status again once that entry has failed. */
+/* Skips the wait if a backend call holds `in_use`. On this thread the error-checking mutex refuses
+ * at once, and core comes back here after that call returns. For another thread, it gives up after
+ * 2 s. */
 static void quiesce(void *argument) {
     gs_cuda_group *group = argument;
-    struct timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec += 2;
-    if (pthread_mutex_timedlock(&group->in_use, &deadline) != 0)
+    double deadline = gs_running_time() + 2;
+    int error;
+    /* Only a lock that may block tells this thread's hold from another's. */
+    while ((error = pthread_mutex_timedlock(&group->in_use, &(struct timespec){0})) == ETIMEDOUT &&
+           gs_running_time() < deadline)
+        gs_sleep(2e-4);
+    if (error)
         return;
     gs_context_guard guard;
     if (gs_context_guard_begin(&group->context, GS_GUARD_FOR_BLOCKING, &guard) == GRADSYNC_OK &&
@@ -111,7 +116,7 @@ static void await_queued_work(const gs_cuda_group *group) {
 void gs_cuda_free_when_safe(gs_cuda_group *group, gs_deferred_free *entry) {
     gs_cuda_family *family = group->relative.family;
     gradsync_status status =
-        gs_propagate_failure(group->base.control, gs_streams_await(&group->streams));
+        gs_control_propagate(group->base.control, gs_streams_await(&group->streams));
     bool is_safe = (!group->streams.communicates && !may_be_awaited_in_process(group)) ||
                    (group->streams.communicates &&
                     (status == GRADSYNC_OK || gs_watchdog_await_abort(&group->watchdog)) &&
@@ -133,8 +138,9 @@ void gs_cuda_free_deferred(gs_cuda_group *group) {
 static void dismantle(void *owner) {
     gs_cuda_group *group = owner;
     gs_cuda_family_leave(&group->relative);
-    if (group->deregistration.is_left_behind)
-        pthread_join(group->deregistration.thread, NULL);
+    if (group->deregistration)
+        gs_task_await(group->deregistration, INFINITY);
+    gs_task_release(group->deregistration);
     if (group->deferred_frees || group->frees_after_communicator)
         await_queued_work(group);
     gs_deferred_free_all(&group->deferred_frees);
@@ -209,27 +215,41 @@ void gs_cuda_start_closing(gs_backend *backend) {
         gs_watchdog_start_closing(&group->watchdog);
 }
 
-static void *dismantle_and_free(void *owner) {
-    gs_cuda_group *group = owner;
+static void dismantle_and_free(gs_cuda_group *group) {
     gs_context_guard guard;
     (void)gs_context_guard_begin(&group->context, GS_GUARD_FOR_BLOCKING, &guard);
     dismantle(group);
     (void)gs_context_guard_end(&guard, GRADSYNC_OK);
     free(group);
-    return NULL;
+}
+
+typedef struct teardown {
+    gs_task task;
+    gs_cuda_group *group;
+} teardown;
+
+static void run_teardown(gs_task *task) {
+    dismantle_and_free(((teardown *)task)->group);
+}
+
+static bool dismantle_in_background(gs_cuda_group *group) {
+    teardown *self = calloc(1, sizeof *self);
+    if (!self)
+        return false;
+    self->group = group;
+    if (gs_task_start(&self->task, "gradsync-free", run_teardown) != GRADSYNC_OK)
+        return false;
+    gs_task_release(&self->task);
+    return true;
 }
 
 void gs_cuda_close(gs_backend *backend) {
     gs_cuda_group *group = gs_group_of(backend);
-    pthread_t thread;
     gs_cuda_start_closing(backend);
     if (group->watchdog.started) {
         connected_ranks--;
         gs_watchdog_close(&group->watchdog);
-    } else if (may_be_awaited_in_process(group) &&
-               gs_thread_create(&thread, dismantle_and_free, group) == 0) {
-        pthread_detach(thread);
-    } else {
+    } else if (!may_be_awaited_in_process(group) || !dismantle_in_background(group)) {
         dismantle_and_free(group);
     }
 }
@@ -241,10 +261,8 @@ void gs_cuda_close(gs_backend *backend) {
 gradsync_status gs_cuda_copy(gs_cuda_group *group, void *device, void *host, size_t bytes,
                              bool to_host, cudaStream_t stream) {
     gs_streams *streams = &group->streams;
-    gs_stream_operation operation;
-    GS_TRY(gs_streams_open_behind(streams, stream, streams->flatten, false, &operation));
-    GS_TRY(gs_streams_close(&operation, streams->flatten, streams->flatten));
-    GS_TRY(gs_streams_await(streams));
+    if (stream != GS_NO_STREAM)
+        GS_TRY(gs_streams_await_behind(streams, stream));
     if (bytes == 0)
         return GRADSYNC_OK;
     GS_CUDA(cudaMemcpyAsync(to_host ? host : device, to_host ? device : host, bytes,
@@ -262,39 +280,25 @@ gradsync_status gs_cuda_scratch(gs_cuda_group *group, void **scratch) {
 
 /* ---- Recovery -------------------------------------------------------------------------------- */
 
-typedef struct idle_wait {
-    gs_control *control;
-    gs_interrupt *interrupt;
-    double started;
-} idle_wait;
-
-static gradsync_status pause_for(const idle_wait *wait, const char *awaited) {
-    int rank = gs_control_rank_info(wait->control)->rank;
-    double timeout_s = gs_control_timeout(wait->control);
-    if (gs_interrupt_is_requested(wait->interrupt))
-        return gs_error(GRADSYNC_ERR_ABORTED, GS_INTERRUPTED_TEXT, rank);
-    if (gs_running_time() > wait->started + timeout_s)
-        return gs_error(GRADSYNC_ERR_TIMEOUT, "rank %d timed out after %g s waiting for %s", rank,
-                        timeout_s, awaited);
+static gradsync_status pause_for(const gs_cuda_group *group, gs_wait *wait, const char *awaited) {
     gs_sleep(2e-4);
-    return GRADSYNC_OK;
+    return gs_wait_check(wait, gs_own_job_rank(group->base.control), awaited);
 }
 
-gradsync_status gs_cuda_await_idle(gs_cuda_group *group, gs_interrupt *interrupt,
-                                   cudaStream_t stream) {
+gradsync_status gs_cuda_await_idle(gs_cuda_group *group, gs_wait wait, cudaStream_t stream) {
     const gs_streams *streams = &group->streams;
-    idle_wait wait = {group->base.control, interrupt, gs_running_time()};
     /* The abort waits for each queued launch, and for graphs. It need end only if NCCL is still
      * launching, since nothing else says when NCCL lets go of its stream. */
     while (group->comm.is_launching && !gs_watchdog_has_aborted(&group->watchdog))
-        GS_TRY(pause_for(&wait, "NCCL's abort; destroy the graphs that captured the group, and "
-                                "call recover again"));
+        GS_TRY(pause_for(group, &wait,
+                         "NCCL's abort; destroy the graphs that captured the group, and "
+                         "call recover again"));
     cudaStream_t all[] = {streams->flatten, streams->nccl, streams->unflatten, stream};
     for (size_t i = 0; i < sizeof all / sizeof(cudaStream_t); i++) {
         cudaError_t state;
         while ((state = cudaStreamQuery(all[i])) == cudaErrorNotReady)
-            GS_TRY(
-                pause_for(&wait, "its GPU to finish the work that was queued before the failure"));
+            GS_TRY(pause_for(group, &wait,
+                             "its GPU to finish the work that was queued before the failure"));
         GS_TRY(gs_cuda_status(state, "cudaStreamQuery"));
     }
     return GRADSYNC_OK;

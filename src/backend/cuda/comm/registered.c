@@ -1,3 +1,4 @@
+/* Device memory that is registered with NCCL, and gradsync_allocate() on a GPU. */
 #include "backend/cuda/comm/comm.h"
 
 #include "backend/cuda_module.h"
@@ -67,10 +68,17 @@ static void destroy(void *allocation) {
 
 /* ---- Ending a registration ------------------------------------------------------------------- */
 
-static void *call_deregister(void *argument) {
-    gs_cuda_group *group = argument;
+typedef struct deregistration {
+    gs_task task;
+    gs_cuda_group *group;
+    void *handle;
+    ncclResult_t result;
+} deregistration;
+
+static void call_deregister(gs_task *task) {
+    deregistration *call = (deregistration *)task;
+    gs_cuda_group *group = call->group;
     gs_comm *comm = &group->comm;
-    gs_deregistration *call = &group->deregistration;
     gs_context_guard guard;
     bool has_context =
         gs_context_guard_begin(&group->context, GS_GUARD_FOR_BLOCKING, &guard) == GRADSYNC_OK;
@@ -81,26 +89,29 @@ static void *call_deregister(void *argument) {
     pthread_mutex_unlock(&comm->lock);
     if (gs_context_guard_end(&guard, GRADSYNC_OK) != GRADSYNC_OK)
         call->result = ncclUnhandledCudaError;
-    call->has_ended = true;
-    return NULL;
 }
 
 /* NCCL waits, with no deadline, for the peers that have mapped the buffer, and one may be stopped
- * [transport/p2p.cc: ncclIpcDeregBuffer]. So a thread makes the call, and this one can time out. */
+ * [transport/p2p.cc: ncclIpcDeregBuffer]. So a task makes the call, and this thread can time out.
+ */
 static gradsync_status deregister(gs_cuda_group *group, void *handle) {
-    gs_deregistration *call = &group->deregistration;
     GS_TRY(gs_streams_await(&group->streams));
-    *call = (gs_deregistration){.handle = handle};
-    GS_TRY(gs_thread_start(&call->thread, "gradsync-dereg", call_deregister, group));
-    call->is_left_behind = true;
-    for (gs_wait_state waiting = {0}; !call->has_ended;)
+    deregistration *call = calloc(1, sizeof *call);
+    if (!call)
+        return gs_out_of_memory("deregistering memory");
+    call->group = group;
+    call->handle = handle;
+    GS_TRY(gs_task_start(&call->task, "gradsync-dereg", call_deregister));
+    group->deregistration = &call->task;
+    for (gs_wait_state waiting = {0}; !call->task.is_done;)
         GS_TRY(gs_streams_pause(&group->streams, &waiting));
-    call->is_left_behind = false;
-    pthread_join(call->thread, NULL);
-    if (call->result == ncclSuccess)
+    ncclResult_t result = call->result;
+    group->deregistration = NULL;
+    gs_task_release(&call->task);
+    if (result == ncclSuccess)
         return GRADSYNC_OK;
     return gs_error(GRADSYNC_ERR_NCCL, "NCCL failed while deregistering memory: %s",
-                    group->comm.nccl.ncclGetErrorString(call->result));
+                    group->comm.nccl.ncclGetErrorString(result));
 }
 
 gradsync_status gs_registered_keep(gs_cuda_group *group, gs_registered *memory) {
@@ -127,10 +138,10 @@ void gs_registered_detach(gs_cuda_group *group, gs_registered *memory) {
     gs_connections_remove_range(&group->comm.connections, memory->data);
     gs_control *control = group->base.control;
     if (!may_be_in_graph &&
-        gs_propagate_failure(control, deregister(group, memory->handle)) == GRADSYNC_OK)
+        gs_control_propagate(control, deregister(group, memory->handle)) == GRADSYNC_OK)
         memory->handle = NULL;
     else
-        (void)gs_propagate_failure(control, gs_registered_keep(group, memory));
+        (void)gs_control_propagate(control, gs_registered_keep(group, memory));
 }
 
 /* ---- gradsync_allocate ----------------------------------------------------------------------- */

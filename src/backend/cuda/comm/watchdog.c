@@ -1,3 +1,4 @@
+/* The thread that times transfers, and aborts NCCL when the group fails. */
 #include "backend/cuda/comm/comm.h"
 
 #include "base/log.h"
@@ -61,7 +62,7 @@ static void *run(void *argument) {
     gs_context_guard guard;
     gradsync_status status =
         gs_context_guard_begin(watchdog->duty.context, GS_GUARD_FOR_BLOCKING, &guard);
-    status = gs_propagate_failure(control_of(watchdog),
+    status = gs_control_propagate(control_of(watchdog),
                                   status == GRADSYNC_OK ? watch(watchdog) : status);
     if (status != GRADSYNC_OK) {
         comm->streams->signals->failed = true;
@@ -119,9 +120,24 @@ static double abort_deadline(gs_watchdog *watchdog) {
     return watchdog->abort_deadline;
 }
 
+/* Even after an interrupt, a teardown that works gets the time to end. */
+static bool await_flag_or_interrupt(gs_watchdog *watchdog, const bool *flag, double deadline) {
+    double earliest = gs_running_time() + min_teardown_s;
+    while (!await_flag(watchdog, flag, fmin(deadline, gs_running_time() + poll_interval_s))) {
+        if (gs_running_time() >= deadline)
+            return false;
+        pthread_mutex_unlock(&watchdog->lock);
+        if (gs_control_abort_if_interrupted(control_of(watchdog)))
+            deadline = fmin(deadline, earliest);
+        pthread_mutex_lock(&watchdog->lock);
+    }
+    return true;
+}
+
 bool gs_watchdog_await_abort(gs_watchdog *watchdog) {
     pthread_mutex_lock(&watchdog->lock);
-    bool has_aborted = await_flag(watchdog, &watchdog->has_aborted, abort_deadline(watchdog));
+    bool has_aborted =
+        await_flag_or_interrupt(watchdog, &watchdog->has_aborted, abort_deadline(watchdog));
     pthread_mutex_unlock(&watchdog->lock);
     return has_aborted;
 }
@@ -135,20 +151,6 @@ bool gs_watchdog_has_aborted(gs_watchdog *watchdog) {
 
 void gs_watchdog_start_closing(gs_watchdog *watchdog) {
     set_flag(watchdog, &watchdog->closing);
-}
-
-/* Even after an interrupt, a teardown that works gets the time to end. */
-static bool await_flag_or_interrupt(gs_watchdog *watchdog, const bool *flag, double deadline) {
-    double earliest = gs_running_time() + min_teardown_s;
-    while (!await_flag(watchdog, flag, fmin(deadline, gs_running_time() + poll_interval_s))) {
-        if (gs_running_time() >= deadline)
-            return false;
-        pthread_mutex_unlock(&watchdog->lock);
-        if (gs_control_abort_if_interrupted(control_of(watchdog)))
-            deadline = fmin(deadline, earliest);
-        pthread_mutex_lock(&watchdog->lock);
-    }
-    return true;
 }
 
 void gs_watchdog_close(gs_watchdog *watchdog) {

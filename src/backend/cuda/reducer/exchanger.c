@@ -264,8 +264,8 @@ static void destroy(void *exchanger) {
 void gs_cuda_release(gs_cuda_exchanger *self) {
     if (self->in_graph && gs_registered_by_captures(self->group)) {
         gs_control *control = self->group->base.control;
-        (void)gs_propagate_failure(control, leave_to_graphs(self, GS_BLOCK_UNTIL_REPLAN));
-        (void)gs_propagate_failure(control, leave_to_graphs(self, GS_BLOCK_UNTIL_DESTROY));
+        (void)gs_control_propagate(control, leave_to_graphs(self, GS_BLOCK_UNTIL_REPLAN));
+        (void)gs_control_propagate(control, leave_to_graphs(self, GS_BLOCK_UNTIL_DESTROY));
     }
     gs_registered_detach(self->group, &self->registered_staging);
     self->deferred_free = (gs_deferred_free){.destroy = destroy, .object = self};

@@ -1,3 +1,4 @@
+/* A rank's GPU: choosing it, making it current, allocating on it, and CUDA's errors. */
 #include "backend/cuda/runtime/runtime.h"
 
 #include "base/text.h"

@@ -1,3 +1,4 @@
+/* Opens NCCL, checks its version, and fills the table through which it is called. */
 #include "backend/cuda/runtime/runtime.h"
 
 #include "backend/cuda_module.h"

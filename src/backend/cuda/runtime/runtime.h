@@ -181,11 +181,11 @@ gradsync_status gs_streams_mark_and_close(const gs_stream_operation *operation, 
 
 /* ---- Waiting --------------------------------------------------------------------------------- */
 
-/* The state of one wait. It starts zeroed. */
+/* A wait whose timeout starts again at each transfer that arrives. It starts zeroed. */
 typedef struct gs_wait_state {
     gs_wait wait;
     uint64_t progress;
-    double started;
+    double napping_since;
 } gs_wait_state;
 
 /* Any thread may call the next three functions. */
@@ -200,6 +200,8 @@ void gs_streams_count_replays(gs_streams *streams);
 gradsync_status gs_streams_pause(gs_streams *streams, gs_wait_state *waiting);
 /* Blocks until all queued work is done, or the group fails. */
 gradsync_status gs_streams_await(gs_streams *streams);
+/* The same, and for the work on `stream`. */
+gradsync_status gs_streams_await_behind(gs_streams *streams, cudaStream_t stream);
 /* After a failure, waits for the abort to end the queued work. All such waits share one short
  * deadline, which starts anew whenever a transfer ends. */
 void gs_streams_quiesce(gs_streams *streams);

@@ -1,3 +1,4 @@
+/* A rank's streams: ordering work on them, and waiting for it. */
 #include "backend/cuda/runtime/runtime.h"
 
 #include "base/system.h"
@@ -265,7 +266,7 @@ gradsync_status gs_streams_pause(gs_streams *streams, gs_wait_state *waiting) {
     /* The watchdog warns of a late transfer, so this wait need not. */
     waiting->wait.warned |= gs_streams_awaits_ranks(streams);
     GS_TRY(gs_streams_keep_waiting(streams, waiting));
-    nap(&waiting->started);
+    nap(&waiting->napping_since);
     return GRADSYNC_OK;
 }
 
@@ -289,6 +290,13 @@ gradsync_status gs_streams_await(gs_streams *streams) {
     gs_streams_count_replays(streams);
     /* An abort also ends the work, so being done does not prove success. */
     return gs_control_status(streams->control);
+}
+
+gradsync_status gs_streams_await_behind(gs_streams *streams, cudaStream_t stream) {
+    gs_stream_operation operation;
+    GS_TRY(gs_streams_open_behind(streams, stream, streams->flatten, false, &operation));
+    GS_TRY(gs_streams_close(&operation, streams->flatten, streams->flatten));
+    return gs_streams_await(streams);
 }
 
 void gs_streams_quiesce(gs_streams *streams) {
