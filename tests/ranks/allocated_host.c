@@ -132,6 +132,17 @@ RANK_TEST(host_allocated, nothing_is_left_behind, .ranks = {2}) {
     CHECK_EQ(count_shared_mappings(), 0);
 }
 
+static bool holds_mark(const char *data) {
+    return strcmp(data, "mark") == 0;
+}
+
+/* Such a group works in the child too. */
+RANK_TEST(host_allocated, a_forked_child_inherits_a_passthroughs_memory, .ranks = {1},
+          .joins_itself = true) {
+    OK(join());
+    CHECK(holds_in_child(holds_mark, memcpy(allocated().data, "mark", sizeof "mark")));
+}
+
 static bool is_closed_to_another_user(const char *path) {
     return setuid(NOBODY) == 0 && open(path, O_RDONLY) < 0 && (errno == EACCES || errno == EPERM);
 }

@@ -258,6 +258,22 @@ RANK_TEST(checkpoints, another_ranks_state_is_refused, .ranks = {2}) {
                  "rank", "2");
 }
 
+RANK_TEST(checkpoints, a_parts_refusal_gives_the_rank_in_the_part_and_in_the_job, .ranks = {3}) {
+    gradsync_group *whole = me.group;
+    OK(gradsync_group_split(whole, me.rank ? 0 : -1, 0, "pair", &me.group));
+    if (me.group) {
+        model net = small_model(DEFAULTS);
+        OK(gradsync_reducer_skip(net.reducer));
+        saved_state saved = state_of_rank_0(net);
+        if (me.rank == 2)
+            BAD_ARGUMENT(gradsync_reducer_load(net.reducer, saved.bytes, saved.size),
+                         "that of rank 0 of 2", "this is rank 1 of 2 in its part",
+                         "rank 2 of the job");
+        leave();
+    }
+    me.group = whole;
+}
+
 RANK_TEST(checkpoints, a_state_with_nothing_of_its_rank_loads_anywhere, .ranks = {2},
           .variants = 2) {
     gradsync_reducer_config config = stateful(me.variant);

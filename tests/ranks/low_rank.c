@@ -3,6 +3,8 @@
 #include "harness/state_file.h"
 #include "harness/suite.h"
 
+#include <dlfcn.h>
+
 #define LOW_RANK(...) CONFIG(.wire = GRADSYNC_WIRE_LOW_RANK, __VA_ARGS__)
 
 /* The paper's algorithms 1 and 2 are linear, so they can be followed on the mean over ranks. */
@@ -223,6 +225,49 @@ RANK_TEST(low_rank, needs_cublas_only_on_a_gpu_and_only_when_asked_for, .ranks =
         OK(status);
     else
         BREAKS(status, "rank 1", "cuBLAS", "missing|not found|cannot|could not");
+}
+
+static void *open_when_told(const char *name, int flags) {
+    await_announcements(1);
+    return dlopen(name, flags);
+}
+
+static struct {
+    double deadline; /* 0 while nothing is watched */
+    gpusim_counts at_start, at_wait;
+} commit_watch;
+
+static bool announce_once_cublas_has_run(void *unused) {
+    (void)unused;
+    if (!commit_watch.deadline)
+        return false;
+    commit_watch.at_wait = usage_now().gpu;
+    if (commit_watch.at_wait.cublas_calls > 0 || now() > commit_watch.deadline) {
+        commit_watch.deadline = 0;
+        announce();
+    }
+    return false;
+}
+
+/* Loading a cuBLAS kernel waits for the GPU, so it must not follow a transfer that waits for
+ * another rank. Rank 1 is held where it opens cuBLAS, until rank 0 has run it and waits. */
+RANK_TEST(gpusim_low_rank, commit_loads_cublas_kernels_before_any_transfer, .ranks = {2},
+          .joins_itself = true) {
+    me.config.interrupted = announce_once_cublas_has_run;
+    OK(join());
+    model net = DRAFT(LOW_RANK(), MATRIX(20, 30), MATRIX(20, 30), MATRIX(24, 16));
+    commit_watch.at_start = usage_now().gpu;
+    if (me.rank == 0)
+        commit_watch.deadline = now() + PROMPT_S;
+    else
+        replace_import("dlopen", (void (*)(void))open_when_told);
+    backward(committed(net), 1);
+    CHECK(finish_step(net).apply);
+    if (me.rank == 0) {
+        CHECK(commit_watch.at_wait.cublas_calls > 0);
+        CHECK_EQ(commit_watch.at_wait.nccl_calls, commit_watch.at_start.nccl_calls);
+        CHECK_EQ(usage_now().gpu.lazy_loads, commit_watch.at_wait.lazy_loads);
+    }
 }
 
 /* The ranks' gradients differ by a lasting part that cancels in their sum. So do their residuals,

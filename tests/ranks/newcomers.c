@@ -108,6 +108,96 @@ RANK_TEST(newcomers, get_the_warm_start_and_the_outer_weights, .ranks = {2}, .jo
     CHECK(equal);
 }
 
+/* A newcomer commits in a group of one, whose wire for F16 is F16. Several ranks sum it in F32. */
+RANK_TEST(newcomers, count_the_bytes_of_the_jobs_wire, .ranks = {2}, .joins_itself = true,
+          .supervise = replace_rank_1) {
+    me.config.min_workers = 2;
+    OK(join());
+    model net = MODEL(DEFAULTS, F16(100));
+    OK(gradsync_group_recover(me.group, NULL, 0, me.stream, NULL));
+    if (!me.restarts) {
+        meet();
+        if (me.rank == 1)
+            lose_rank(SIGKILL, 0);
+        await_failure();
+        announce();
+        OK(gradsync_group_recover(me.group, NULL, 0, me.stream, NULL));
+    }
+    GOOD_STEP(net, 1);
+    CHECK_EQ(stats_of(net).payload_bytes, 100 * sizeof(float));
+}
+
+/* A newcomer prepares its reducer last, after the tensors have arrived. The first newcomer counts
+ * the allocations from then on, and each later one has another of the last few fail. */
+enum {
+    LAST_NEWCOMER = 4
+};
+
+static _Thread_local struct {
+    int32_t has_arrived; /* the job's only tensor */
+    uint64_t allocations, doomed;
+} arrival;
+
+static bool is_doomed_allocation(void) {
+    return arrival.has_arrived && ++arrival.allocations == arrival.doomed;
+}
+
+static bool replace_rank_1_repeatedly(void) {
+    for (int newcomer = 1; newcomer <= LAST_NEWCOMER; newcomer++)
+        if (!replace_when_told(1, 2 * newcomer))
+            return false;
+    return true;
+}
+
+static void recover_and_step(model net, int step) {
+    gradsync_tensor state = state_tensor("flag", (tensor){&arrival.has_arrived, 1, GRADSYNC_I32});
+    state.on_host = true;
+    OK(gradsync_group_recover(me.group, &state, 1, me.stream, NULL));
+    CHECK_EQ(gradsync_num_workers(me.group), 2);
+    backward(net, step);
+    OK(try_step(net));
+    CHECK_AVERAGED(net, step);
+    OK(gradsync_barrier(me.group));
+}
+
+static void join_short_of_memory(void) {
+    uint64_t *usual_allocations = (uint64_t *)me.input;
+    me.config.min_workers = 2;
+    OK(join());
+    model net = MODEL(DEFAULTS, F32(100), F32(7));
+    if (me.rank == 0) {
+        arrival.has_arrived = true;
+        for (int turn = 0; turn < LAST_NEWCOMER; turn++) {
+            recover_and_step(net, turn);
+            announce();
+            CHECK_EQ(await_failure(), GRADSYNC_ERR_PEER);
+            announce();
+        }
+        recover_and_step(net, LAST_NEWCOMER);
+        return;
+    }
+    if (me.restarts > 1)
+        arrival.doomed = *usual_allocations - (uint64_t)(me.restarts - 2);
+    fail_heap_allocations_if(is_doomed_allocation);
+    recover_and_step(net, me.restarts);
+    if (me.restarts == 1)
+        *usual_allocations = arrival.allocations;
+    if (me.restarts > 1)
+        CHECK_WORDS(own_log(), "rank 1: out of host memory");
+    if (me.restarts < LAST_NEWCOMER) {
+        await_announcements(2 * me.restarts + 1);
+        lose_rank(SIGKILL, 0);
+    }
+}
+
+Test(newcomers, try_again_when_their_reducer_finds_no_memory) {
+    pass_job((job){.run = join_short_of_memory,
+                   .ranks = {2},
+                   .input = shared_memory(sizeof(uint64_t)),
+                   .joins_itself = true,
+                   .supervise = replace_rank_1_repeatedly});
+}
+
 /* ---- Wrong newcomers ------------------------------------------------------------------------- */
 
 enum {

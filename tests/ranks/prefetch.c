@@ -210,6 +210,46 @@ RANK_TEST(prefetch, the_memory_is_the_callers_again_once_await_has_failed, .rank
     CHECK_ALL(weights.net.tensors[0], 3);
 }
 
+/* With one hardware queue, the last transfer's unflatten is held back until a call needs it. */
+RANK_TEST(prefetch, an_await_after_a_failure_writes_nothing, .ranks = {2}, .variants = 2,
+          .joins_itself = true) {
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 1);
+    OK(join());
+    stack layers = new_stack(CONFIG(.separate_shards = true), 2, 1260, GRADSYNC_F32);
+    fill_model(layers.net, 1);
+    write_shards(layers, 1);
+    OK(me.variant ? prefetch_layer(layers, 0) : ready_layer(layers, 0));
+    meet();
+    gradsync_group_abort(me.group, "enough");
+    await_failure();
+    fill_model(layers.net, 3);
+    for (size_t id = 0; id < PER_LAYER; id++)
+        fill(layers.shards[id], 3);
+    FAILS(await_layer(layers, 0), GRADSYNC_ERR_ABORTED, "enough");
+    for (size_t id = 0; id < PER_LAYER; id++) {
+        CHECK_ALL(layers.net.tensors[id], 3);
+        CHECK_ALL(layers.shards[id], 3);
+    }
+}
+
+/* The first prefetch stays queued for longer than a failing call waits. gpusim reports a write that
+ * is not ordered after the library's. */
+RANK_TEST(gpusim_prefetch, one_that_fails_makes_its_stream_wait_for_the_earlier_ones, .ranks = {1},
+          .joins_itself = true) {
+    OK(join());
+    stack weights = new_stack(CONFIG(.separate_shards = true), 2, 1260, GRADSYNC_F32);
+    write_shards(weights, 1);
+    gradsync_stream slow = new_stream();
+    for (int naps = 0; naps < 900; naps++)
+        me.memory->delay(slow);
+    OK(gradsync_reducer_prefetch(weights.net.reducer, 0, PER_LAYER, slow));
+    gradsync_group_abort(me.group, "enough");
+    FAILS(prefetch_layer(weights, 1), GRADSYNC_ERR_ABORTED, "enough");
+    fill_model(weights.net, 3);
+    me.memory->synchronize(slow);
+    CHECK_ALL(weights.net.tensors[0], 3);
+}
+
 RANK_TEST(prefetch, a_tensor_is_described_at_its_present_address, .ranks = {1}) {
     model net = MODEL(DEFAULTS, F32(3), BF16(7));
     tensor moved = new_tensor(GRADSYNC_BF16, 7);

@@ -14,6 +14,12 @@ static model two_buckets(void) {
 
 /* ---- Forked children ------------------------------------------------------------------------- */
 
+static void await_child(pid_t child) {
+    int wait_status;
+    CHECK(waitpid(child, &wait_status, 0) == child);
+    CHECK_EQ(wait_status, 0);
+}
+
 static void use_in_child(model net) {
     alarm((unsigned)PROMPT_S);
     bool is_whole = on_host() && me.size == 1 && !me.config.no_passthrough;
@@ -44,12 +50,49 @@ RANK_TEST(process, calls_in_a_forked_child_return_and_harm_nothing, .ranks = {1,
     pid_t child = fork();
     if (child == 0)
         use_in_child(net);
-    int wait_status;
-    CHECK(waitpid(child, &wait_status, 0) == child);
-    CHECK_EQ(wait_status, 0);
+    await_child(child);
     meet();
     finish_step(net);
     CHECK_AVERAGED(net, 2);
+}
+
+static void forbid_cuda(void) {
+    fail_at(HERE, "the library called CUDA in a forked child");
+}
+
+static void fail_without_cuda(model net) {
+    static const char *const calls[] = {"cudaEventRecord", "cudaGetLastError", "cudaMemsetAsync",
+                                        "cudaStreamWaitEvent",
+                                        "cudaThreadExchangeStreamCaptureMode"};
+    alarm((unsigned)PROMPT_S);
+    for (size_t i = 0; i < COUNT_OF(calls); i++)
+        replace_import(calls[i], forbid_cuda);
+    FAILS(gradsync_reducer_await(net.reducer, 0, 1, me.stream), GRADSYNC_ERR_SYSTEM, "forked");
+    FAILS(gradsync_reducer_prefetch(net.reducer, 1, 1, me.stream), GRADSYNC_ERR_SYSTEM, "forked");
+    FAILS(gradsync_reducer_finish(net.reducer, me.stream), GRADSYNC_ERR_SYSTEM, "forked");
+    _exit(0);
+}
+
+/* The prefetch is still under way at the fork, since rank 1 has not begun it. The child has neither
+ * the host's worker nor a usable CUDA runtime. */
+RANK_TEST(process, a_forked_child_neither_awaits_a_prefetch_nor_calls_cuda, .ranks = {2}) {
+    model net = two_buckets();
+    GOOD_STEP(net, 1);
+    for (int turn = 0; turn < 2; turn++) {
+        if (turn == 1 && me.rank == 1)
+            await_announcements(1);
+        OK(gradsync_reducer_prefetch(net.reducer, 0, 1, me.stream));
+        if (turn == 1 && me.rank == 0) {
+            sleep_for(0.05);
+            pid_t child = fork();
+            if (child == 0)
+                fail_without_cuda(net);
+            await_child(child);
+            announce();
+        }
+        OK(gradsync_reducer_await(net.reducer, 0, 1, me.stream));
+        CHECK_AVERAGED(net, 1);
+    }
 }
 
 /* ---- The caller's memory --------------------------------------------------------------------- */

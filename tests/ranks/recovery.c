@@ -141,6 +141,38 @@ RANK_TEST(recovery, reducers_keep_their_settings_and_drop_pending_updates, .rank
     GOOD_STEP(committed(draft), 1);
 }
 
+static bool announces_wait;
+
+static bool announce_once_waiting(void *unused) {
+    (void)unused;
+    if (announces_wait)
+        announce();
+    announces_wait = false;
+    return false;
+}
+
+/* Rank 2 dies only once the others wait for it, so their step fails with its buckets unsent. */
+RANK_TEST(recovery, an_await_does_not_take_up_the_failed_step, .ranks = {3}, .joins_itself = true) {
+    me.config.min_workers = 2;
+    me.config.interrupted = announce_once_waiting;
+    OK(join());
+    model net = MODEL(CONFIG(.bucket_bytes = 400), F32(100), F32(100));
+    OK(gradsync_group_recover(me.group, NULL, 0, me.stream, NULL));
+    backward(net, 1);
+    if (me.rank == 2) {
+        await_announcements(2);
+        lose_rank(SIGKILL, 0);
+    }
+    announces_wait = true;
+    FAILS(try_step(net), GRADSYNC_ERR_PEER, "rank 2");
+    OK(gradsync_group_recover(me.group, NULL, 0, me.stream, NULL));
+    me.size = 2;
+    backward(net, 2);
+    OK(gradsync_reducer_await(net.reducer, 0, net.count, me.stream));
+    CHECK_HOLDS(net, me.rank, 2);
+    GOOD_STEP(net, 3);
+}
+
 RANK_TEST(recovery, a_commit_that_failed_can_be_made_again, .ranks = {3}, .joins_itself = true) {
     me.config.min_workers = 2;
     OK(join());

@@ -106,6 +106,20 @@ RANK_TEST(split, a_mismatch_names_ranks_of_the_whole_job, .ranks = {3}) {
     gradsync_group_destroy(pair);
 }
 
+RANK_TEST(split, replicas_that_differ_are_named_as_ranks_of_the_whole_job, .ranks = {3}) {
+    gradsync_group *pair = split(me.group, me.rank ? 0 : -1, 0, "pair");
+    if (!pair)
+        return;
+    tensor layer = new_filled(GRADSYNC_F32, 10, me.rank);
+    gradsync_reducer *reducer = reducer_over(pair, &layer, 1);
+    bool equal = true;
+    OK(gradsync_reducer_compare(reducer, &equal, me.stream));
+    CHECK(!equal);
+    CHECK_WORDS(gradsync_last_error(), "\"layer0\" on rank 2 differs from that on rank 1");
+    gradsync_reducer_destroy(reducer);
+    gradsync_group_destroy(pair);
+}
+
 RANK_TEST(split, fails_when_a_rank_is_lost_before_it, .ranks = {3}) {
     gradsync_group *part;
     meet();
@@ -220,6 +234,65 @@ RANK_TEST(gpusim_split, a_reducer_is_freed_at_once, .ranks = {2}) {
     gradsync_reducer_destroy(reducer);
     CHECK_EQ(usage_now().gpu.live_device_bytes, before);
     gradsync_group_destroy(part);
+}
+
+/* Rank 1 joins the open bucket only once rank 0 has freed. gpusim's ncclMemFree waits for nothing,
+ * though the real one may, so the count shows that the library has not called it. */
+RANK_TEST(split, freeing_does_not_wait_for_a_related_groups_bucket, .ranks = {2}, .variants = 2) {
+    gradsync_group *part = split(me.group, 0, 0, "part");
+    tensor layer = new_filled(GRADSYNC_F32, 1000, 1);
+    gradsync_reducer *reducer = me.variant == 0 ? reducer_over(part, &layer, 1) : NULL;
+    void *memory;
+    OK(gradsync_allocate(part, me.variant == 1 ? 4096 : 0, &memory));
+    model net = MODEL(CONFIG(.bucket_bytes = 40), F32(10));
+    for (int step = 1; step <= 2; step++) {
+        backward(net, step);
+        if (step == 2 && me.rank == 1)
+            await_announcements(1);
+        OK(gradsync_reducer_ready(net.reducer, 0, 1, me.stream));
+        if (step == 2 && me.rank == 0) {
+            uint64_t held = usage_now().gpu.live_device_bytes;
+            gradsync_reducer_destroy(reducer);
+            gradsync_free(part, memory);
+            CHECK_EQ(usage_now().gpu.live_device_bytes, held);
+            announce();
+        }
+        finish_step(net);
+        CHECK_AVERAGED(net, step);
+        OK(gradsync_set_timeout(me.group, PROMPT_S));
+    }
+    if (me.rank == 1)
+        gradsync_reducer_destroy(reducer);
+    gradsync_group_destroy(part);
+}
+
+/* Freeing may wait for all of the process's GPUs, and rank 1's waits for rank 0's next call. */
+RANK_TEST(split, freeing_a_part_of_one_rank_holds_up_no_other_thread, .ranks = {2},
+          .threads = true) {
+    gradsync_group *alone = split(me.group, me.rank, 0, "alone");
+    gradsync_reducer *reducer;
+    OK(gradsync_reducer_create(alone, &CONFIG(.measure_norm = true), &reducer));
+    add_layer(reducer, 0, new_filled(GRADSYNC_F32, 10, 1));
+    OK(gradsync_reducer_commit(reducer));
+    model net = MODEL(CONFIG(.bucket_bytes = 40), F32(10));
+    for (int step = 1; step <= 2; step++) {
+        backward(net, step);
+        if (step == 2 && me.rank == 0) {
+            await_announcements(1);
+            gradsync_reducer_destroy(reducer);
+            gradsync_group_destroy(alone);
+        }
+        OK(gradsync_reducer_ready(net.reducer, 0, 1, me.stream));
+        if (step == 2 && me.rank == 1)
+            announce();
+        finish_step(net);
+        CHECK_AVERAGED(net, step);
+        OK(gradsync_set_timeout(me.group, PROMPT_S));
+    }
+    if (me.rank == 1) {
+        gradsync_reducer_destroy(reducer);
+        gradsync_group_destroy(alone);
+    }
 }
 
 RANK_TEST(split, one_thread_destroys_the_parts_of_all_ranks, .ranks = {2}, .threads = true) {

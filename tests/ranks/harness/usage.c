@@ -16,9 +16,10 @@
 
 static _Atomic uint64_t attempts, doomed_attempt;
 static _Atomic int64_t live_blocks;
+static bool (*_Atomic is_doomed)(void);
 
 static bool may_allocate(void) {
-    if (++attempts != doomed_attempt)
+    if (++attempts != doomed_attempt && !(is_doomed && is_doomed()))
         return true;
     errno = ENOMEM;
     return false;
@@ -158,6 +159,10 @@ bool is_loaded(const char *word) {
 
 void fail_heap_allocation(uint64_t number) {
     doomed_attempt = number;
+}
+
+void fail_heap_allocations_if(bool (*fails)(void)) {
+    is_doomed = fails;
 }
 
 static gpusim_read_counts_function *find_gpusim(void) {

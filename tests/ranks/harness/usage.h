@@ -16,6 +16,8 @@ typedef struct usage {
 void watch_heap(void);
 /* The library's allocation that brings heap_allocations to `number` fails. */
 void fail_heap_allocation(uint64_t number);
+/* Each of the library's allocations asks `fails`, on the thread that makes it. */
+void fail_heap_allocations_if(bool (*fails)(void));
 /* From now on the library calls `function` in place of the C library's function of this name. */
 void replace_import(const char *name, void (*function)(void));
 /* From now on the library cannot open a shared object with this word in its name. */
