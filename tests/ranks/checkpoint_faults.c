@@ -215,3 +215,28 @@ RANK_TEST(checkpoint_faults, an_interrupt_ends_a_save, .ranks = {1}, .joins_itse
     FAILS(save_state(state, PATH), GRADSYNC_ERR_ABORTED, "interrupt");
     CHECK_EQ(files_in_directory(), 0);
 }
+
+static int prints;
+
+static int print_and_sync(int descriptor) {
+    prints++;
+    CHECK(write(STDOUT_FILENO, "loss 0.5\n", 9) < 0);
+    CHECK(fcntl(STDOUT_FILENO, F_GETFD) < 0);
+    return fsync(descriptor);
+}
+
+/* A CUDA group of several ranks would fill the closed descriptor by itself. */
+RANK_TEST(checkpoint_faults, a_closed_standard_output_does_not_become_the_file, .ranks = {1},
+          .joins_itself = true) {
+    OK(join());
+    training_state state = mixed_state(100, 1);
+    replace_import("fsync", (void (*)(void))print_and_sync);
+    int output = dup(STDOUT_FILENO);
+    close(STDOUT_FILENO);
+    OK(save_state(state, PATH));
+    dup2(output, STDOUT_FILENO);
+    CHECK(prints > 0);
+    fill_state(state, 2);
+    OK(load_state(state, PATH));
+    CHECK_STATE(state, 1);
+}
