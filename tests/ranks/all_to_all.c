@@ -59,10 +59,10 @@ RANK_TEST(all_to_all, refuses_bad_arguments, .ranks = {2}) {
     char *data = allocate(64);
     BAD_ARGUMENT(gradsync_all_to_all(me.group, data, NULL, data + 16, two, f32, NULL),
                  "send_counts");
-    BAD_ARGUMENT(gradsync_all_to_all(me.group, data, two, NULL, two, f32, NULL), "receive", "NULL");
+    BAD_ARGUMENT(gradsync_all_to_all(me.group, data, two, NULL, two, f32, NULL), "receive is NULL");
     BAD_ARGUMENT(gradsync_all_to_all(me.group, data, two, data + 12, two, f32, NULL), "overlap");
     BAD_ARGUMENT(gradsync_all_to_all(me.group, data, huge, data, two, f32, NULL), "send_counts[1]");
-    BAD_ARGUMENT(gradsync_broadcast_host(me.group, NULL, 1, 0), "NULL");
+    BAD_ARGUMENT(gradsync_broadcast_host(me.group, NULL, 1, 0), "data is NULL");
     BAD_ARGUMENT(gradsync_broadcast_host(me.group, &(char){0}, 1, 2), "root");
     OK(gradsync_barrier(me.group));
 }

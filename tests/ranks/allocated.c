@@ -220,7 +220,7 @@ RANK_TEST(allocated, bad_calls_are_refused, .ranks = {2}) {
                  "gradsync_allocate");
     OK(gradsync_reducer_bind(net.reducer, 0, pool.data));
     BAD_ARGUMENT(gradsync_allocate(NULL, 1, &data), "group is NULL");
-    BAD_ARGUMENT(gradsync_allocate(me.group, 1, NULL), "NULL");
+    BAD_ARGUMENT(gradsync_allocate(me.group, 1, NULL), "receives the data is NULL");
     BAD_ARGUMENT(gradsync_allocate(me.group, SIZE_MAX, &data), "more than memory");
     gradsync_free(me.group, last);
     CHECK_WORDS(own_log(), "gradsync_free ignores");

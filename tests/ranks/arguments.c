@@ -8,18 +8,19 @@ RANK_TEST(arguments, to_make_a_group, .ranks = {1}, .joins_itself = true) {
     gradsync_id id = {{0}};
     gradsync_group_config config = me.config;
     prepare_device();
-    BAD_ARGUMENT(gradsync_group_local(&config, NULL), "group", "NULL");
-    BAD_ARGUMENT(gradsync_group_from_env(&config, NULL), "group", "NULL");
-    BAD_ARGUMENT(gradsync_group_for_threads(1, &config, NULL), "group", "NULL");
+    BAD_ARGUMENT(gradsync_group_local(&config, NULL), "receives the group is NULL");
+    BAD_ARGUMENT(gradsync_group_from_env(&config, NULL), "receives the group is NULL");
+    BAD_ARGUMENT(gradsync_group_for_threads(1, &config, NULL), "receives the group is NULL");
     BAD_ARGUMENT(gradsync_group_for_threads(0, &config, &me.group), "num_workers is 0");
     BAD_ARGUMENT(gradsync_group_for_threads(GRADSYNC_MAX_RANKS + 1, &config, &me.group), "32768");
-    BAD_ARGUMENT(gradsync_id_create(NULL), "id", "NULL");
-    BAD_ARGUMENT(gradsync_group_from_id(NULL, 0, 1, &config, &me.group), "id", "NULL");
-    BAD_ARGUMENT(gradsync_group_from_id(&id, 1, 2, &config, &me.group), "id");
+    BAD_ARGUMENT(gradsync_id_create(NULL), "id is NULL");
+    BAD_ARGUMENT(gradsync_group_from_id(NULL, 0, 1, &config, &me.group), "id is NULL");
+    BAD_ARGUMENT(gradsync_group_from_id(&id, 1, 2, &config, &me.group), "id is damaged");
 
     OK(gradsync_id_create(&id));
-    BAD_ARGUMENT(gradsync_group_from_id(&id, 2, 2, &config, &me.group), "rank", "2");
-    BAD_ARGUMENT(gradsync_group_from_id(&id, -1, 2, &config, &me.group), "rank", "-1");
+    BAD_ARGUMENT(gradsync_group_from_id(&id, 2, 2, &config, &me.group), "rank is 2",
+                 "num_workers is 2");
+    BAD_ARGUMENT(gradsync_group_from_id(&id, -1, 2, &config, &me.group), "rank is -1");
     BAD_ARGUMENT(gradsync_group_from_id(&id, 0, GRADSYNC_MAX_RANKS + 1, &config, &me.group),
                  "32768");
     config.timeout_s = -1;
@@ -28,7 +29,7 @@ RANK_TEST(arguments, to_make_a_group, .ranks = {1}, .joins_itself = true) {
     BAD_ARGUMENT(gradsync_group_local(&config, &me.group), "timeout");
     config = me.config;
     config.memory = (gradsync_memory)7;
-    BAD_ARGUMENT(gradsync_group_local(&config, &me.group), "memory", "7");
+    BAD_ARGUMENT(gradsync_group_local(&config, &me.group), "memory is 7");
     CHECK(!me.group);
     OK(gradsync_group_from_id(&id, 0, 1, &me.config, &me.group));
 }
@@ -52,49 +53,52 @@ RANK_TEST(arguments, null_handles, .ranks = {1}, .joins_itself = true) {
     gradsync_reducer *reducer = NULL;
     size_t size = 0;
     bool equal = false;
-    const gradsync_status statuses[] = {
-        gradsync_set_timeout(NULL, 1),
-        gradsync_group_status(NULL),
-        gradsync_sync_gradients(NULL, NULL, 0, NULL),
-        gradsync_all_reduce(NULL, NULL, 0, GRADSYNC_F32, GRADSYNC_SUM, NULL),
-        gradsync_broadcast(NULL, NULL, 0, GRADSYNC_F32, 0, NULL),
-        gradsync_reduce_scatter(NULL, NULL, 0, GRADSYNC_F32, GRADSYNC_SUM, NULL),
-        gradsync_all_gather(NULL, NULL, 0, GRADSYNC_F32, NULL),
-        gradsync_all_reduce_scalars(NULL, NULL, 0, GRADSYNC_SUM),
-        gradsync_barrier(NULL),
-        gradsync_wait(NULL),
-        gradsync_reducer_create(NULL, NULL, &reducer),
-        gradsync_reducer_add(NULL, "a", NULL, 0, GRADSYNC_F32),
-        gradsync_reducer_set_rows(NULL, 0, 1),
-        gradsync_reducer_commit(NULL),
-        gradsync_reducer_set_exchange(NULL, true),
-        gradsync_reducer_add_weight(NULL, 1),
-        gradsync_reducer_set_loss_scale(NULL, 1),
-        gradsync_reducer_bind(NULL, 0, NULL),
-        gradsync_reducer_ready(NULL, 0, 1, NULL),
-        gradsync_reducer_absent(NULL, 0, NULL),
-        gradsync_reducer_skip(NULL),
-        gradsync_reducer_finish(NULL, NULL),
+    BAD_ARGUMENT(gradsync_set_timeout(NULL, 1), "group is NULL");
+    BAD_ARGUMENT(gradsync_group_status(NULL), "group is NULL");
+    BAD_ARGUMENT(gradsync_sync_gradients(NULL, NULL, 0, NULL), "group is NULL");
+    BAD_ARGUMENT(gradsync_all_reduce(NULL, NULL, 0, GRADSYNC_F32, GRADSYNC_SUM, NULL),
+                 "group is NULL");
+    BAD_ARGUMENT(gradsync_broadcast(NULL, NULL, 0, GRADSYNC_F32, 0, NULL), "group is NULL");
+    BAD_ARGUMENT(gradsync_reduce_scatter(NULL, NULL, 0, GRADSYNC_F32, GRADSYNC_SUM, NULL),
+                 "group is NULL");
+    BAD_ARGUMENT(gradsync_all_gather(NULL, NULL, 0, GRADSYNC_F32, NULL), "group is NULL");
+    BAD_ARGUMENT(gradsync_all_reduce_scalars(NULL, NULL, 0, GRADSYNC_SUM), "group is NULL");
+    BAD_ARGUMENT(gradsync_barrier(NULL), "group is NULL");
+    BAD_ARGUMENT(gradsync_wait(NULL), "group is NULL");
+    BAD_ARGUMENT(gradsync_reducer_create(NULL, NULL, &reducer), "group is NULL");
+    BAD_ARGUMENT(gradsync_reducer_add(NULL, "a", NULL, 0, GRADSYNC_F32), "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_set_rows(NULL, 0, 1), "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_commit(NULL), "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_set_exchange(NULL, true), "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_add_weight(NULL, 1), "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_set_loss_scale(NULL, 1), "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_bind(NULL, 0, NULL), "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_ready(NULL, 0, 1, NULL), "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_absent(NULL, 0, NULL), "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_skip(NULL), "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_finish(NULL, NULL), "reducer is NULL");
+    BAD_ARGUMENT(
         gradsync_reducer_result(NULL, &(gradsync_result){.struct_size = sizeof(gradsync_result)}),
-        gradsync_reducer_broadcast(NULL, 0, NULL),
-        gradsync_reducer_shard(NULL, 0, &size, &size),
-        gradsync_reducer_gather(NULL, NULL),
-        gradsync_reducer_compare(NULL, &equal, NULL),
-        gradsync_reducer_replan(NULL),
+        "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_broadcast(NULL, 0, NULL), "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_shard(NULL, 0, &size, &size), "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_gather(NULL, NULL), "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_compare(NULL, &equal, NULL), "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_replan(NULL), "reducer is NULL");
+    BAD_ARGUMENT(
         gradsync_reducer_state(NULL, &(gradsync_state){.struct_size = sizeof(gradsync_state)}),
-        gradsync_reducer_mark_synced(NULL),
-        gradsync_reducer_save(NULL, NULL, &size),
-        gradsync_reducer_load(NULL, "", 1),
-        gradsync_reducer_bucket(NULL, 0,
-                                &(gradsync_bucket){.struct_size = sizeof(gradsync_bucket)}),
-        gradsync_reducer_flatten(NULL, 0, NULL, 1, NULL),
-        gradsync_reducer_unflatten(NULL, 0, NULL, 1, NULL),
+        "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_mark_synced(NULL), "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_save(NULL, NULL, &size), "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_load(NULL, "", 1), "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_bucket(
+                     NULL, 0, &(gradsync_bucket){.struct_size = sizeof(gradsync_bucket)}),
+                 "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_flatten(NULL, 0, NULL, 1, NULL), "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_unflatten(NULL, 0, NULL, 1, NULL), "reducer is NULL");
+    BAD_ARGUMENT(
         gradsync_reducer_stats(NULL, &(gradsync_stats){.struct_size = sizeof(gradsync_stats)}),
-    };
-    for (size_t i = 0; i < COUNT_OF(statuses); i++) {
-        describe_case("call %zu", i);
-        BAD_ARGUMENT(statuses[i], "NULL");
-    }
+        "reducer is NULL");
     gradsync_group_abort(NULL, "nothing to abort");
     CHECK(!gradsync_reducer_verdict(NULL));
     CHECK(!gradsync_state_should_sync(NULL, 1));
@@ -103,23 +107,24 @@ RANK_TEST(arguments, null_handles, .ranks = {1}, .joins_itself = true) {
 static void make_bad_collective_calls(gradsync_group *group, char *data) {
     const gradsync_dtype f32 = GRADSYNC_F32;
     const gradsync_op sum = GRADSYNC_SUM;
-    BAD_ARGUMENT(gradsync_sync_gradients(group, NULL, 4, NULL), "NULL");
+    BAD_ARGUMENT(gradsync_sync_gradients(group, NULL, 4, NULL), "data is NULL");
     BAD_ARGUMENT(gradsync_all_reduce(group, data + 2, 4, f32, sum, NULL), "align");
-    BAD_ARGUMENT(gradsync_all_reduce(group, data, 4, no_dtype, sum, NULL), "type", "99");
-    BAD_ARGUMENT(gradsync_all_reduce(group, data, 4, f32, no_op, NULL), "op", "99");
-    BAD_ARGUMENT(gradsync_all_reduce(group, data, 4, GRADSYNC_U8, GRADSYNC_AVERAGE, NULL), "U8");
+    BAD_ARGUMENT(gradsync_all_reduce(group, data, 4, no_dtype, sum, NULL), "dtype is 99");
+    BAD_ARGUMENT(gradsync_all_reduce(group, data, 4, f32, no_op, NULL), "op is 99");
+    BAD_ARGUMENT(gradsync_all_reduce(group, data, 4, GRADSYNC_U8, GRADSYNC_AVERAGE, NULL),
+                 "U8 cannot take op AVERAGE");
     BAD_ARGUMENT(gradsync_all_reduce(group, data, 4, GRADSYNC_I32, GRADSYNC_AVERAGE, NULL),
                  "averag");
     BAD_ARGUMENT(gradsync_all_reduce(group, data, SIZE_MAX / 2, f32, sum, NULL), "count|elements");
     BAD_ARGUMENT(gradsync_broadcast(group, data, 4, f32, me.size, NULL), "root");
-    BAD_ARGUMENT(gradsync_broadcast(group, data, 4, f32, -1, NULL), "root", "-1");
-    BAD_ARGUMENT(gradsync_broadcast(group, NULL, 4, f32, 0, NULL), "NULL");
+    BAD_ARGUMENT(gradsync_broadcast(group, data, 4, f32, -1, NULL), "root is -1");
+    BAD_ARGUMENT(gradsync_broadcast(group, NULL, 4, f32, 0, NULL), "data is NULL");
     BAD_ARGUMENT(gradsync_reduce_scatter(group, data, 2, GRADSYNC_U8, GRADSYNC_AVERAGE, NULL),
-                 "U8");
+                 "U8 cannot take op AVERAGE");
     BAD_ARGUMENT(gradsync_all_gather(group, data + 1, 2, GRADSYNC_BF16, NULL), "align");
     BAD_ARGUMENT(gradsync_all_gather(group, data, SIZE_MAX / 2 + 2, f32, NULL), "count|elements");
-    BAD_ARGUMENT(gradsync_all_reduce_scalars(group, NULL, 1, sum), "NULL");
-    BAD_ARGUMENT(gradsync_all_reduce_scalars(group, &(double){0}, 1, no_op), "op", "99");
+    BAD_ARGUMENT(gradsync_all_reduce_scalars(group, NULL, 1, sum), "values is NULL");
+    BAD_ARGUMENT(gradsync_all_reduce_scalars(group, &(double){0}, 1, no_op), "op is 99");
     BAD_ARGUMENT(gradsync_set_timeout(group, -1), "timeout");
     BAD_ARGUMENT(gradsync_set_timeout(group, NAN), "timeout");
 }
@@ -144,10 +149,10 @@ static gradsync_status try_create(gradsync_reducer_config config) {
 
 RANK_TEST(arguments, in_a_reducers_config, .ranks = {2}) {
     if (me.rank == 1) {
-        BAD_ARGUMENT(gradsync_reducer_create(me.group, NULL, NULL), "reducer", "NULL");
-        BAD_ARGUMENT(try_create(CONFIG(.op = GRADSYNC_MAX)), "MAX");
-        BAD_ARGUMENT(try_create(CONFIG(.op = no_op)), "op");
-        BAD_ARGUMENT(try_create(CONFIG(.wire = (gradsync_wire)99)), "wire", "99");
+        BAD_ARGUMENT(gradsync_reducer_create(me.group, NULL, NULL), "receives the reducer is NULL");
+        BAD_ARGUMENT(try_create(CONFIG(.op = GRADSYNC_MAX)), "op is MAX");
+        BAD_ARGUMENT(try_create(CONFIG(.op = no_op)), "op is unknown (99)");
+        BAD_ARGUMENT(try_create(CONFIG(.wire = (gradsync_wire)99)), "wire is 99");
         BAD_ARGUMENT(try_create(CONFIG(.clip_norm = -1)), "clip_norm");
         BAD_ARGUMENT(try_create(CONFIG(.clip_norm = NAN)), "clip_norm");
         BAD_ARGUMENT(try_create(CONFIG(.low_rank = 1025)), "low_rank", "1024");
@@ -252,19 +257,20 @@ static void make_bad_step_calls(model net) {
     BAD_ARGUMENT(gradsync_reducer_absent(reducer, 7, me.stream), "id 7");
     BAD_ARGUMENT(gradsync_reducer_broadcast(reducer, me.size, me.stream), "root");
     BAD_ARGUMENT(gradsync_reducer_shard(reducer, 7, &size, &size), "id 7");
-    BAD_ARGUMENT(gradsync_reducer_shard(reducer, 0, NULL, NULL), "NULL");
-    BAD_ARGUMENT(gradsync_reducer_compare(reducer, NULL, me.stream), "NULL");
-    BAD_ARGUMENT(gradsync_reducer_bucket(reducer, 7, &bucket), "bucket", "7");
-    BAD_ARGUMENT(gradsync_reducer_flatten(reducer, 7, spare, 1, me.stream), "bucket", "7");
-    BAD_ARGUMENT(gradsync_reducer_flatten(reducer, 0, NULL, 1, me.stream), "NULL");
+    BAD_ARGUMENT(gradsync_reducer_shard(reducer, 0, NULL, NULL), "offset is NULL");
+    BAD_ARGUMENT(gradsync_reducer_compare(reducer, NULL, me.stream), "equal is NULL");
+    BAD_ARGUMENT(gradsync_reducer_bucket(reducer, 7, &bucket), "no bucket with index 7");
+    BAD_ARGUMENT(gradsync_reducer_flatten(reducer, 7, spare, 1, me.stream),
+                 "no bucket with index 7");
+    BAD_ARGUMENT(gradsync_reducer_flatten(reducer, 0, NULL, 1, me.stream), "flat is NULL");
     BAD_ARGUMENT(gradsync_reducer_flatten(reducer, 0, spare, NAN, me.stream), "scale");
     BAD_ARGUMENT(gradsync_reducer_unflatten(reducer, 0, spare + 1, 1, me.stream), "align");
-    BAD_ARGUMENT(gradsync_reducer_result(reducer, NULL), "NULL");
-    BAD_ARGUMENT(gradsync_reducer_state(reducer, NULL), "NULL");
-    BAD_ARGUMENT(gradsync_reducer_stats(reducer, NULL), "NULL");
-    BAD_ARGUMENT(gradsync_reducer_bucket(reducer, 0, NULL), "NULL");
-    BAD_ARGUMENT(gradsync_reducer_save(reducer, spare, NULL), "NULL");
-    BAD_ARGUMENT(gradsync_reducer_load(reducer, NULL, 100), "NULL");
+    BAD_ARGUMENT(gradsync_reducer_result(reducer, NULL), "gradsync_result to fill is NULL");
+    BAD_ARGUMENT(gradsync_reducer_state(reducer, NULL), "gradsync_state to fill is NULL");
+    BAD_ARGUMENT(gradsync_reducer_stats(reducer, NULL), "gradsync_stats to fill is NULL");
+    BAD_ARGUMENT(gradsync_reducer_bucket(reducer, 0, NULL), "gradsync_bucket to fill is NULL");
+    BAD_ARGUMENT(gradsync_reducer_save(reducer, spare, NULL), "size is NULL");
+    BAD_ARGUMENT(gradsync_reducer_load(reducer, NULL, 100), "buffer is NULL");
 }
 
 RANK_TEST(arguments, in_a_step, .ranks = {1, 2}) {

@@ -113,7 +113,7 @@ RANK_TEST(checkpoint_files, that_do_not_match_change_nothing, .ranks = {2}) {
     weight->name = "wait";
     BAD_FILE(load_state(state, PATH), PATH, "\"wait\"", "missing");
     *weight = TENSOR("weight", right.data, 14, GRADSYNC_BF16);
-    BAD_FILE(load_state(state, PATH), "\"weight\"", "15", "14");
+    BAD_FILE(load_state(state, PATH), "\"weight\"", "15 in the file", "14 in the call");
     *weight = TENSOR("weight", right.data, 15, GRADSYNC_F16);
     BAD_FILE(load_state(state, PATH), "\"weight\"", "BF16", " F16");
     *weight = right;
@@ -235,9 +235,9 @@ RANK_TEST(checkpoint_files, refuse_bad_tensors, .ranks = {1}) {
     }
     pair[0].struct_size = 0;
     BAD_ARGUMENT(save_state(state, PATH), "struct_size");
-    BAD_ARGUMENT(save_state((training_state){NULL, 1}, PATH), "NULL");
+    BAD_ARGUMENT(save_state((training_state){NULL, 1}, PATH), "tensors is NULL");
     BAD_ARGUMENT(save_state((training_state){pair, 100001}, PATH), "100000");
-    BAD_ARGUMENT(gradsync_checkpoint_save(NULL, PATH, NULL, 0, NULL), "group");
+    BAD_ARGUMENT(gradsync_checkpoint_save(NULL, PATH, NULL, 0, NULL), "group is NULL");
     CHECK_EQ(files_in_directory(), 0);
 }
 

@@ -255,7 +255,7 @@ RANK_TEST(checkpoints, another_ranks_state_is_refused, .ranks = {2}) {
     leave();
     OK(gradsync_group_local(&me.config, &me.group));
     BAD_ARGUMENT(gradsync_reducer_load(small_model(stateful(false)).reducer, of_rank_0, saved.size),
-                 "rank", "2");
+                 "that of rank 0 of 2", "this is rank 0 of 1");
 }
 
 RANK_TEST(checkpoints, a_parts_refusal_gives_the_rank_in_the_part_and_in_the_job, .ranks = {3}) {
@@ -380,7 +380,7 @@ static void fuzz_loader(int rounds) {
             repair_checksum(mutant);
         gradsync_status status = load_copy(net, mutant.bytes, mutant.size);
         if (status != GRADSYNC_OK) {
-            BAD_ARGUMENT(status, " ");
+            BAD_ARGUMENT(status, "cannot load the state");
             CHECK(same_bytes(save(net), original));
             continue;
         }

@@ -75,7 +75,7 @@ RANK_TEST(devices, more_threads_than_gpus_are_refused, .ranks = {1}, .joins_itse
     gradsync_group *groups[2] = {NULL};
     setenv("CUDA_VISIBLE_DEVICES", "0", true);
     CHECK(gradsync_group_for_threads(2, NULL, groups) != GRADSYNC_OK);
-    CHECK_WORDS(gradsync_last_error(), "2", "GPU");
+    CHECK_WORDS(gradsync_last_error(), "2 ranks need a GPU each", "there are 1");
     CHECK(!groups[0] && !groups[1]);
 }
 

@@ -51,7 +51,8 @@ RANK_TEST(mismatch, commit_reports_another_number_of_tensors, .ranks = {3}, .var
     size_t count = is_odd_one() ? (me.variant ? 16 : 18) : 17;
     for (size_t id = 0; id < count; id++)
         add_layer(reducer, id, (tensor){NULL, 4, GRADSYNC_F32});
-    check_commit_fails(reducer, "tensor", "17", me.variant ? "16" : "18");
+    check_commit_fails(reducer, "about a reducer", "has 17 tensors",
+                       me.variant ? "has 16 tensors" : "has 18 tensors");
 }
 
 static const struct {

@@ -73,11 +73,11 @@ RANK_TEST(order, a_step_is_set_up_before_its_first_report, .ranks = {1, 2}) {
     model net = MODEL(DEFAULTS, F32(10), F32(10));
     backward(net, 1);
     OK(gradsync_reducer_ready(net.reducer, 0, 1, me.stream));
-    BAD_ORDER(gradsync_reducer_set_exchange(net.reducer, false), "ready|step");
-    BAD_ORDER(gradsync_reducer_add_weight(net.reducer, 2), "ready|step");
-    BAD_ORDER(gradsync_reducer_set_loss_scale(net.reducer, 2), "ready|step");
-    BAD_ORDER(gradsync_reducer_mark_synced(net.reducer), "step");
-    BAD_ORDER(gradsync_reducer_save(net.reducer, NULL, &(size_t){0}), "step");
+    BAD_ORDER(gradsync_reducer_set_exchange(net.reducer, false), "before the step's first ready");
+    BAD_ORDER(gradsync_reducer_add_weight(net.reducer, 2), "before the step's first ready");
+    BAD_ORDER(gradsync_reducer_set_loss_scale(net.reducer, 2), "before the step's first ready");
+    BAD_ORDER(gradsync_reducer_mark_synced(net.reducer), "before the step's first ready");
+    BAD_ORDER(gradsync_reducer_save(net.reducer, NULL, &(size_t){0}), "middle of a step");
     finish_step(net);
     CHECK_AVERAGED(net, 1);
 }

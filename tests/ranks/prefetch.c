@@ -174,8 +174,8 @@ RANK_TEST(prefetch, keeps_the_address_that_it_was_given, .ranks = {2}) {
 }
 
 RANK_TEST(prefetch, bad_calls_are_refused, .ranks = {1}) {
-    BAD_ARGUMENT(gradsync_reducer_prefetch(NULL, 0, 1, me.stream), "NULL");
-    BAD_ARGUMENT(gradsync_reducer_await(NULL, 0, 1, me.stream), "NULL");
+    BAD_ARGUMENT(gradsync_reducer_prefetch(NULL, 0, 1, me.stream), "reducer is NULL");
+    BAD_ARGUMENT(gradsync_reducer_await(NULL, 0, 1, me.stream), "reducer is NULL");
     BAD_ORDER(gradsync_reducer_prefetch(DRAFT(DEFAULTS, F32(1)).reducer, 0, 1, me.stream),
               "commit");
     stack weights = new_stack(CONFIG(.separate_shards = true), 3, 4, GRADSYNC_F32);
@@ -259,7 +259,7 @@ RANK_TEST(prefetch, a_tensor_is_described_at_its_present_address, .ranks = {1}) 
     CHECK(!strcmp(found.name, "layer1") && found.data == moved.data && found.count == 7);
     CHECK(found.dtype == GRADSYNC_BF16 && !found.sharded && !found.on_host && !found.shape);
     BAD_ARGUMENT(gradsync_reducer_tensor(net.reducer, 2, &found), "id 2");
-    BAD_ARGUMENT(gradsync_reducer_tensor(net.reducer, 0, NULL), "NULL");
+    BAD_ARGUMENT(gradsync_reducer_tensor(net.reducer, 0, NULL), "gradsync_tensor to fill is NULL");
 }
 
 /* The variants differ in depth. Weights, gradients and all of the library's memory count. */

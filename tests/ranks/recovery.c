@@ -370,7 +370,7 @@ RANK_TEST(recovery, bad_calls_are_refused, .ranks = {2}, .joins_itself = true) {
     model net = MODEL(DEFAULTS, F32(4), F32(4));
     gradsync_tensor state = state_tensor("moments", net.tensors[0]);
     state.sharded = true;
-    BAD_ARGUMENT(gradsync_group_recover(NULL, NULL, 0, me.stream, NULL), "group");
+    BAD_ARGUMENT(gradsync_group_recover(NULL, NULL, 0, me.stream, NULL), "group is NULL");
     BAD_ARGUMENT(gradsync_group_recover(me.group, NULL, 1, me.stream, NULL), "tensors");
     BAD_ARGUMENT(gradsync_group_recover(me.group, NULL, 0, me.stream, &(gradsync_recovery){0}),
                  "struct_size");

@@ -277,7 +277,7 @@ static void train_on_the_larger_side(void) {
     announce();
     await_announcements(4);
     OK(gradsync_set_timeout(me.group, me.rank == 0 ? 1 : 3));
-    BREAKS(train_step(&own), "rank");
+    BREAKS(train_step(&own), me.rank == 0 ? "rank 1|ranks 1" : "rank 0");
     if (me.rank == 0) {
         FAILS(recover_trainer(&own), GRADSYNC_ERR_TIMEOUT, "majority", "1 of the group's 3");
         return;

@@ -167,7 +167,7 @@ RANK_TEST(separate_shards, end_bucket_parts_buckets_and_transfers_through_a_repl
         uint64_t before = available_usage().gpu.nccl_launches;
         for (size_t id = net.count; id-- > 0;)
             OK(gradsync_reducer_ready(net.reducer, id, 1, me.stream));
-        if (!on_host() && on_gpusim())
+        if (!on_host() && gpu_is_counted())
             CHECK_EQ(usage_now().gpu.nccl_launches - before, 4);
         finish_step(net);
         CHECK_AVERAGED(net, step);

@@ -199,7 +199,7 @@ RANK_TEST(split, rows_communicate_beside_the_buckets_of_columns, .ranks = {4}, .
     gradsync_reducer *reducer = reducer_over(column, layers, LAYERS);
     for (int step = 1; step <= 2; step++) {
         uint64_t launches = step_with_rows(row, reducer, layers, me.variant == 0 || me.rank % 3);
-        if (!on_host() && on_gpusim())
+        if (!on_host() && gpu_is_counted())
             CHECK_EQ(launches > 0, me.variant == 0 && step > 1);
     }
     if (!on_host() && me.rank < 2)

@@ -33,7 +33,7 @@ RANK_TEST(starting, two_processes_claim_one_rank, .ranks = {3}, .joins_itself = 
 RANK_TEST(starting, sizes_disagree, .ranks = {2}, .joins_itself = true) {
     set_number("WORLD_SIZE", me.rank ? 7 : 2);
     set_number("LOCAL_WORLD_SIZE", me.rank ? 7 : 2);
-    FAILS(join_together(), GRADSYNC_ERR_MISMATCH, "rank 1", "7", "2");
+    FAILS(join_together(), GRADSYNC_ERR_MISMATCH, "rank 0 has 2", "rank 1 has 7");
 }
 
 RANK_TEST(starting, one_ranks_allocation_fails_at_commit, .ranks = {3}) {

@@ -144,7 +144,7 @@ static void run_with_fault(void) {
     if (status == GRADSYNC_OK)
         status = struck ? await_failure() : gradsync_barrier(me.group);
     if (struck || (plan->number && status))
-        BREAKS(status, " ");
+        BREAKS(status, struck && !plan->on_gpu ? "out of host memory" : " ");
     else
         OK(status);
     if (struck)
@@ -223,7 +223,7 @@ RANK_TEST(sweep, allocations_fail_while_making_a_group_for_threads, .ranks = {1}
             CHECK(number > 5);
             return;
         }
-        BREAKS(status, " ");
+        BREAKS(status, "out of host memory");
         CHECK(!groups[0]);
     }
 }

@@ -16,14 +16,14 @@ RANK_TEST(transfers, are_grouped_alike_whatever_each_rank_reports, .ranks = {3})
     CHECK_EQ(stats_of(net).num_buckets, 5);
     for (int step = 1; step <= 3; step++) {
         backward(net, step);
-        usage before = on_gpusim() ? usage_now() : (usage){0};
+        usage before = available_usage();
         /* One rank reports in order, one backwards, and one not at all. */
         int habit = (me.rank + step) % 3;
         for (size_t i = 0; i < net.count && habit < 2; i++)
             OK(gradsync_reducer_ready(net.reducer, habit ? net.count - 1 - i : i, 1, me.stream));
         CHECK(finish_step(net).apply);
         CHECK_AVERAGED(net, step);
-        if (on_gpusim())
+        if (!on_host() && gpu_is_counted())
             CHECK_EQ(usage_since(before).gpu.nccl_launches, 3 + 1); /* and the summary */
     }
 }
