@@ -261,6 +261,9 @@ static gradsync_status try_rank0(connector *state) {
     const gs_rendezvous *rendezvous = state->rendezvous;
     int error = gs_connect_to_local_rank0(rendezvous, &state->self, state->wait, state->rank0);
     state->done = !error;
+    if (error == EMFILE || error == ENFILE)
+        return gs_error(GRADSYNC_ERR_SYSTEM, "rank %d has too many open files; raise `ulimit -n`",
+                        gs_named_rank(rendezvous, rendezvous->rank));
     if (error == EPERM)
         gs_strbuf_add(&state->tried, "; another user's process holds the job's local socket");
     else if (error && error != ECONNREFUSED)

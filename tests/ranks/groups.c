@@ -131,3 +131,27 @@ Test(groups, basics_need_no_group) {
     gradsync_group_destroy(NULL);
     gradsync_reducer_destroy(NULL);
 }
+
+/* In the second variant a step is open, which the other rank is waiting for. */
+RANK_TEST(groups, destroying_one_detaches_its_reducers, .ranks = {1, 2}, .variants = 2) {
+    model net = MODEL(CONFIG(.bucket_bytes = 40, .clip_norm = 1e9), F32(10), F32(10));
+    model draft = DRAFT(DEFAULTS, F32(3));
+    GOOD_STEP(net, 1);
+    OK(gradsync_barrier(me.group));
+    meet();
+    if (me.variant == 1 && me.rank == 0)
+        OK(gradsync_reducer_ready(net.reducer, 1, 1, me.stream));
+    else if (me.variant == 1)
+        FAILS(await_failure(), GRADSYNC_ERR_ABORTED, "destroyed in the middle of a step");
+    gradsync_group_destroy(me.group);
+    me.group = NULL;
+
+    FAILS(try_step(net), GRADSYNC_ERR_ORDER, "has been destroyed");
+    FAILS(gradsync_reducer_bind(net.reducer, 0, NULL), GRADSYNC_ERR_ORDER, "has been destroyed");
+    FAILS(gradsync_reducer_commit(draft.reducer), GRADSYNC_ERR_ORDER, "has been destroyed");
+    CHECK(!gradsync_reducer_verdict(net.reducer));
+    CHECK_EQ(state_of(net).current_step, 1);
+    gradsync_bucket bucket = {.struct_size = sizeof bucket};
+    OK(gradsync_reducer_bucket(net.reducer, 0, &bucket));
+    CHECK(bucket.size_bytes == 40 && !bucket.flattened_grad);
+}

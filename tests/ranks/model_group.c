@@ -175,6 +175,20 @@ RANK_TEST(model_group, a_failure_of_either_group_fails_every_part, .ranks = {4},
     leave_grid(ranks);
 }
 
+RANK_TEST(model_group, that_is_destroyed_detaches_its_reducers, .ranks = {2}, .variants = 2) {
+    grid ranks = make_grid(me.variant + 1, true);
+    model net = MODEL(CONFIG(.clip_norm = 1, .model_group = ranks.model), F32(10));
+    model other = MODEL(DEFAULTS, F32(10));
+    fill_model(net, 1);
+    CHECK(decide(net).apply);
+    gradsync_group_destroy(ranks.model);
+    ranks.model = NULL;
+    FAILS(try_step(net), GRADSYNC_ERR_ORDER, "model_group has been destroyed");
+    OK(try_step(other));
+    CHECK(result_of(other).apply);
+    leave_grid(ranks);
+}
+
 RANK_TEST(model_group, parts_that_would_decide_differently_are_a_mismatch, .ranks = {2},
           .variants = 2) {
     grid ranks = make_grid(2, false);

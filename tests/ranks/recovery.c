@@ -333,6 +333,24 @@ RANK_TEST(recovery, other_threads_may_ask_and_abort_meanwhile, .ranks = {3}, .jo
     pthread_join(thread, NULL);
 }
 
+static bool is_set(void *flag) {
+    return *(bool *)flag;
+}
+
+RANK_TEST(recovery, an_interrupt_ends_the_wait_for_newcomers, .ranks = {2}, .joins_itself = true) {
+    static bool is_interrupted;
+    me.config.interrupted = is_set;
+    me.config.interrupt_context = &is_interrupted;
+    trainer own = start_trainer(2, false);
+    OK(recover_trainer(&own));
+    meet();
+    if (me.rank == 1)
+        lose_rank(SIGKILL, 0);
+    FAILS(await_failure(), GRADSYNC_ERR_PEER, "rank 1");
+    is_interrupted = true;
+    FAILS(recover_trainer(&own), GRADSYNC_ERR_ABORTED, "rank 0", "interrupted");
+}
+
 RANK_TEST(recovery, mismatch_and_abort_stay, .ranks = {2}, .variants = 2, .joins_itself = true) {
     me.config.min_workers = 1;
     OK(join());

@@ -153,6 +153,31 @@ RANK_TEST(gpusim_recovery, a_wait_for_the_abort_can_be_aborted, .ranks = {3},
     CUDA(cudaGraphExecDestroy(executable));
 }
 
+static bool interrupts_once(void *is_armed) {
+    bool answer = *(bool *)is_armed && gradsync_group_status(me.group) != GRADSYNC_OK;
+    *(bool *)is_armed &= !answer;
+    return answer;
+}
+
+/* The failing call waits for NCCL's abort, which the graph holds up, for 10 s unless interrupted.
+ */
+RANK_TEST(gpusim_recovery, an_interrupt_ends_the_wait_for_the_abort_and_the_recovery, .ranks = {3},
+          .joins_itself = true) {
+    static bool is_armed;
+    me.config.interrupted = interrupts_once;
+    me.config.interrupt_context = &is_armed;
+    trainer own = start_trainer(2, false);
+    OK(recover_trainer(&own));
+    cudaGraphExec_t executable = capture_step(&own);
+    OK(gradsync_barrier(me.group));
+    is_armed = true;
+    double started = now();
+    lose_rank_2_while_connecting();
+    FAILS(recover_trainer(&own), GRADSYNC_ERR_ABORTED, "interrupted");
+    CHECK_AT_MOST(now() - started, 8);
+    CUDA(cudaGraphExecDestroy(executable));
+}
+
 /* The launches take twice as long to end as a failing call waits for work that stands still. */
 RANK_TEST(gpusim_recovery, a_failure_is_returned_once_aborted_launches_have_ended, .ranks = {2},
           .joins_itself = true) {

@@ -361,3 +361,44 @@ Test(host_split, on_one_machine_opens_no_port) {
     enter_private_network();
     pass_job((job){.run = split_and_count_sockets, .ranks = {2}});
 }
+
+RANK_TEST(split, a_rank_without_descriptors_is_named_at_once, .ranks = {2}, .variants = 2) {
+    gradsync_group *part;
+    struct rlimit usual;
+    OK(gradsync_barrier(me.group));
+    CHECK(getrlimit(RLIMIT_NOFILE, &usual) == 0);
+    if (me.rank == me.variant)
+        CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){3, usual.rlim_max}) == 0);
+    double started = now();
+    gradsync_status status = gradsync_group_split(me.group, 0, 0, "pair", &part);
+    CHECK(setrlimit(RLIMIT_NOFILE, &usual) == 0);
+    BREAKS(status, "cannot form group \"pair\"", "open files");
+    CHECK_AT_MOST(now() - started, PROMPT_S);
+    meet();
+    CHECK_THAT(!strstr(own_log(), "interrupted"), "nobody interrupted the split");
+}
+
+/* Rank 1 joins the bucket only once rank 0 has destroyed the part's reducer, or the part. */
+RANK_TEST(split, a_part_of_one_rank_ends_beside_an_open_bucket, .ranks = {2}, .variants = 2) {
+    gradsync_group *part;
+    gradsync_reducer *reducer;
+    OK(gradsync_group_split(me.group, me.rank, 0, "alone", &part));
+    OK(gradsync_reducer_create(part, &CONFIG(.measure_norm = true), &reducer));
+    add_layer(reducer, 0, new_filled(GRADSYNC_F32, 10, 1));
+    OK(gradsync_reducer_commit(reducer));
+    model net = MODEL(CONFIG(.bucket_bytes = 40), F32(10));
+    GOOD_STEP(net, 1);
+    OK(gradsync_set_timeout(me.group, PROMPT_S));
+    backward(net, 2);
+    if (me.rank == 1)
+        await_announcements(1);
+    OK(gradsync_reducer_ready(net.reducer, 0, 1, me.stream));
+    if (me.variant == 1)
+        gradsync_group_destroy(part);
+    gradsync_reducer_destroy(reducer);
+    announce();
+    finish_step(net);
+    OK(gradsync_wait(me.group));
+    if (me.variant == 0)
+        gradsync_group_destroy(part);
+}

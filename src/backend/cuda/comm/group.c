@@ -99,11 +99,12 @@ static void quiesce(void *argument) {
     (void)gs_cuda_leave(group, &guard, GRADSYNC_OK);
 }
 
-/* Whether another rank of this process may have a transfer that waits for this rank. That holds for
- * a part of one rank too, through its related groups. */
-static bool may_be_awaited_in_process(const gs_cuda_group *group) {
-    const gs_cuda_family *family = group->relative.family;
-    return family && family->connected > 0 && connected_ranks > family->connected;
+/* Whether freeing device memory could wait for a transfer of a related group, for a group that does
+ * not communicate. That transfer may in turn wait for this rank, or for another of this process. */
+static bool may_wait_for_relatives(const gs_cuda_group *group) {
+    gs_cuda_family *family = group->relative.family;
+    return family && family->connected > 0 &&
+           (connected_ranks > family->connected || !gs_cuda_family_becomes_idle(family));
 }
 
 /* After a failure, work may still be queued. Unlike cudaFree, ncclMemFree would not wait for it. */
@@ -117,7 +118,7 @@ void gs_cuda_free_when_safe(gs_cuda_group *group, gs_deferred_free *entry) {
     gs_cuda_family *family = group->relative.family;
     gradsync_status status =
         gs_control_propagate(group->base.control, gs_streams_await(&group->streams));
-    bool is_safe = (!group->streams.communicates && !may_be_awaited_in_process(group)) ||
+    bool is_safe = (!group->streams.communicates && !may_wait_for_relatives(group)) ||
                    (group->streams.communicates &&
                     (status == GRADSYNC_OK || gs_watchdog_await_abort(&group->watchdog)) &&
                     connected_ranks <= family->connected && gs_cuda_family_becomes_idle(family));
@@ -249,7 +250,7 @@ void gs_cuda_close(gs_backend *backend) {
     if (group->watchdog.started) {
         connected_ranks--;
         gs_watchdog_close(&group->watchdog);
-    } else if (!may_be_awaited_in_process(group) || !dismantle_in_background(group)) {
+    } else if (!may_wait_for_relatives(group) || !dismantle_in_background(group)) {
         dismantle_and_free(group);
     }
 }
