@@ -55,7 +55,7 @@ gs_call gs_last_call_of(const gs_last_call_table *table, int rank, const gs_call
  * One lock guards all that is not atomic or constant, the hub included. Functions in this directory
  * expect the lock to be held, except those of control.h and those whose comment says otherwise. */
 
-/* The calls that this rank has made. wait.c appends to it, without the lock. */
+/* The calls that this rank has made. calls.c appends to it, without the lock. */
 typedef struct gs_call_log {
     uint64_t hash;             /* of all calls; only the thread that enters calls uses it */
     _Atomic uint64_t progress; /* see gs_control_add_progress() */
@@ -67,7 +67,7 @@ typedef struct gs_call_log {
     gs_last_call_table last_calls;
 } gs_call_log;
 
-/* The set-up collective that this rank is in, or was in last. It belongs to collectives.c. */
+/* The set-up collective that this rank is in, or was in last. It belongs to calls.c. */
 typedef struct gs_setup {
     uint64_t serial; /* counts from 1 */
     gs_setup_kind kind;
@@ -101,7 +101,7 @@ typedef struct gs_failure_state {
     void *quiesce_context;
 } gs_failure_state;
 
-/* The first request to abort. It belongs to abort.c, and is constant once it is complete. */
+/* The first request to abort. It belongs to failure.c, and is constant once it is complete. */
 typedef struct gs_abort_state {
     atomic_bool is_begun, is_complete;
     gradsync_status status;
@@ -109,7 +109,7 @@ typedef struct gs_abort_state {
     gs_strbuf reason;
 } gs_abort_state;
 
-/* What this rank has to say to the hub, and what it said last. report.c sends it. */
+/* What this rank has to say to the hub, and what it said last. member.c sends it. */
 typedef struct gs_heartbeat_state {
     uint64_t wanted, queries, flags; /* as in gs_rank_status */
     double query_sent_at;            /* 0 once the query is answered */
@@ -128,7 +128,7 @@ typedef struct gs_member {
     gs_link uplink;
 } gs_member;
 
-/* The control thread. It belongs to loop.c. */
+/* The control thread. It belongs to control.c. */
 typedef struct gs_loop {
     gs_poller poller;
     pthread_t thread;

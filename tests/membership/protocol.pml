@@ -1,6 +1,6 @@
-/* A model of how the N members of one generation decide on the next: src/membership/regroup.c,
- * answer.c and gs_view_has_quorum(). The claim is that they never decide two different views. Each
- * generation then has one successor at most, and so there is one live group at most.
+/* A model of how the N members of one generation decide on the next: src/membership/proposer.c,
+ * acceptor.c and gs_view_has_quorum(). The claim is that they never decide two different views.
+ * Each generation then has one successor at most, and so there is one live group at most.
  *
  * Every ballot is a process, so that ballots overlap and their messages arrive in any order. One
  * that stops anywhere stands for a coordinator that died or was cut off, or for a lost message. The
