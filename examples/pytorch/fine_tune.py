@@ -52,7 +52,7 @@ def main() -> None:
             loss = model(ids, labels=ids).loss
             loss.backward()
             (mean,) = group.all_reduce_scalars([loss.item()])
-        except gradsync.Error:
+        except gradsync.GroupFailed:
             step = model.recover(optimizer, step=step)
             continue
         optimizer.step()

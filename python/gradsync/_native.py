@@ -1,4 +1,4 @@
-"""The parts of gradsync.h that the package uses. A test holds them to the header."""
+"""gradsync.h in ctypes. A test holds these declarations to the header."""
 
 import ctypes
 import os
@@ -8,7 +8,9 @@ from ctypes import (
     c_char,
     c_char_p,
     c_double,
+    c_float,
     c_int,
+    c_int32,
     c_size_t,
     c_uint,
     c_uint32,
@@ -22,13 +24,14 @@ DTYPES = {"f32": 0, "f16": 1, "bf16": 2, "f64": 3, "i32": 4, "i64": 5, "u8": 6}
 OPS = {"average": 0, "sum": 1, "min": 2, "max": 3}
 MEMORIES = {"cuda": 0, "host": 1}
 WIRES = {"auto": 0, "f32": 1, "bf16": 2, "f16": 3, "low_rank": 4}
+MAX_RANKS = 32768
 
 Enum = c_uint
 Interrupted = ctypes.CFUNCTYPE(c_bool, c_void_p)
 
 
 class Sized(ctypes.Structure):
-    """A struct that starts with its own size, and so may end before the header's does."""
+    """A struct that starts with its own size."""
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(struct_size=ctypes.sizeof(self), **fields)
@@ -67,6 +70,10 @@ class ReducerConfig(Sized):
         ("low_rank", c_uint32),
         ("low_rank_from", c_uint64),
         ("clip_norm", c_double),
+        ("model_group", c_void_p),
+        ("separate_shards", c_bool),
+        ("outer_rate", c_double),
+        ("outer_momentum", c_double),
     ]
 
 
@@ -84,6 +91,15 @@ class Result(Sized):
     ]
 
 
+class Verdict(ctypes.Structure):
+    _fields_ = [
+        ("apply", c_int32),
+        ("norm", c_float),
+        ("scale", c_float),
+        ("reserved", c_int32 * 5),
+    ]
+
+
 class State(Sized):
     _fields_ = [
         ("struct_size", c_size_t),
@@ -91,6 +107,38 @@ class State(Sized):
         ("last_sync_step", c_uint64),
         ("pending_updates", POINTER(c_uint64)),
         ("num_tensors", c_size_t),
+    ]
+
+
+class Bucket(Sized):
+    _fields_ = [
+        ("struct_size", c_size_t),
+        ("tensors", POINTER(c_size_t)),
+        ("num_tensors", c_size_t),
+        ("flattened_grad", c_void_p),
+        ("size_bytes", c_size_t),
+        ("ready_s", c_double),
+        ("sent_s", c_double),
+        ("done_s", c_double),
+    ]
+
+
+class Stats(Sized):
+    _fields_ = [
+        ("struct_size", c_size_t),
+        ("total_parameters", c_size_t),
+        ("parameters_with_grad", c_size_t),
+        ("num_buckets", c_size_t),
+        ("total_gradient_size_mb", c_float),
+        ("world_size", c_uint32),
+        ("exchanges", c_uint64),
+        ("payload_bytes", c_uint64),
+        ("scratch_bytes", c_size_t),
+        ("profiled_exchanges", c_uint64),
+        ("exchange_s", c_double),
+        ("exposed_s", c_double),
+        ("last_rank", c_int32),
+        ("last_rank_s", c_double),
     ]
 
 
@@ -108,39 +156,60 @@ class Tensor(Sized):
     ]
 
 
+class Recovery(Sized):
+    _fields_ = [
+        ("struct_size", c_size_t),
+        ("generation", c_uint64),
+        ("lost", c_int),
+        ("joined", c_int),
+    ]
+
+
 Status = Enum
 Handle = Stream = Address = c_void_p
-Counts = POINTER(c_size_t)
+Sizes = POINTER(c_size_t)
 
 # The result's type, and then the arguments'.
 SIGNATURES: dict[str, list[Any]] = {
     "version": [c_char_p],
     "status_name": [c_char_p, Status],
+    "is_failure": [c_bool, Status],
     "last_error": [c_char_p],
+    "device_count": [c_int],
     "group_from_env": [Status, POINTER(GroupConfig), POINTER(Handle)],
     "id_create": [Status, POINTER(Id)],
     "group_from_id": [Status, POINTER(Id), c_int, c_int, POINTER(GroupConfig), POINTER(Handle)],
+    "group_from_nccl": [Status, Address, POINTER(GroupConfig), POINTER(Handle)],
+    "group_for_threads": [Status, c_int, POINTER(GroupConfig), POINTER(Handle)],
+    "group_local": [Status, POINTER(GroupConfig), POINTER(Handle)],
+    "group_split": [Status, Handle, c_int, c_int, c_char_p, POINTER(Handle)],
     "group_destroy": [None, Handle],
-    "group_status": [Status, Handle],
-    "group_abort": [None, Handle, c_char_p],
-    "group_recover": [Status, Handle, POINTER(Tensor), c_size_t, Stream, Address],
     "rank": [c_int, Handle],
     "local_rank": [c_int, Handle],
     "num_workers": [c_int, Handle],
+    "is_distributed": [c_bool, Handle],
+    "device": [c_int, Handle],
     "set_timeout": [Status, Handle, c_double],
+    "group_status": [Status, Handle],
+    "group_abort": [None, Handle, c_char_p],
+    "sync_gradients": [Status, Handle, Address, c_size_t, Stream],
     "all_reduce": [Status, Handle, Address, c_size_t, Enum, Enum, Stream],
     "broadcast": [Status, Handle, Address, c_size_t, Enum, c_int, Stream],
     "reduce_scatter": [Status, Handle, Address, c_size_t, Enum, Enum, Stream],
     "all_gather": [Status, Handle, Address, c_size_t, Enum, Stream],
-    "all_to_all": [Status, Handle, Address, Counts, Address, Counts, Enum, Stream],
+    "all_to_all": [Status, Handle, Address, Sizes, Address, Sizes, Enum, Stream],
+    "broadcast_host": [Status, Handle, Address, c_size_t, c_int],
     "all_reduce_scalars": [Status, Handle, POINTER(c_double), c_size_t, Enum],
     "barrier": [Status, Handle],
     "wait": [Status, Handle],
+    "allocate": [Status, Handle, c_size_t, POINTER(Address)],
+    "free": [None, Handle, Address],
     "reducer_create": [Status, Handle, POINTER(ReducerConfig), POINTER(Handle)],
     "reducer_add": [Status, Handle, c_char_p, Address, c_size_t, Enum],
     "reducer_set_rows": [Status, Handle, c_size_t, c_size_t],
     "reducer_commit": [Status, Handle],
     "reducer_destroy": [None, Handle],
+    "reducer_set_exchange": [Status, Handle, c_bool],
     "reducer_add_weight": [Status, Handle, c_double],
     "reducer_set_loss_scale": [Status, Handle, c_double],
     "reducer_bind": [Status, Handle, c_size_t, Address],
@@ -149,8 +218,30 @@ SIGNATURES: dict[str, list[Any]] = {
     "reducer_skip": [Status, Handle],
     "reducer_finish": [Status, Handle, Stream],
     "reducer_result": [Status, Handle, POINTER(Result)],
+    "reducer_verdict": [Address, Handle],
+    "reducer_broadcast": [Status, Handle, c_int, Stream],
+    "reducer_shard": [Status, Handle, c_size_t, Sizes, Sizes],
+    "reducer_gather": [Status, Handle, Stream],
+    "reducer_compare": [Status, Handle, POINTER(c_bool), Stream],
     "reducer_replan": [Status, Handle],
+    "reducer_exclude_from_norm": [Status, Handle, c_size_t],
+    "reducer_end_bucket": [Status, Handle],
+    "reducer_bind_shard": [Status, Handle, c_size_t, Address],
+    "reducer_prefetch": [Status, Handle, c_size_t, c_size_t, Stream],
+    "reducer_await": [Status, Handle, c_size_t, c_size_t, Stream],
     "reducer_state": [Status, Handle, POINTER(State)],
+    "state_should_sync": [c_bool, POINTER(State), c_uint64],
+    "reducer_mark_synced": [Status, Handle],
+    "reducer_save": [Status, Handle, Address, Sizes],
+    "reducer_load": [Status, Handle, Address, c_size_t],
+    "reducer_bucket": [Status, Handle, c_size_t, POINTER(Bucket)],
+    "reducer_flatten": [Status, Handle, c_size_t, Address, c_double, Stream],
+    "reducer_unflatten": [Status, Handle, c_size_t, Address, c_double, Stream],
+    "reducer_stats": [Status, Handle, POINTER(Stats)],
+    "reducer_tensor": [Status, Handle, c_size_t, POINTER(Tensor)],
+    "checkpoint_save": [Status, Handle, c_char_p, POINTER(Tensor), c_size_t, Stream],
+    "checkpoint_load": [Status, Handle, c_char_p, POINTER(Tensor), c_size_t, Stream],
+    "group_recover": [Status, Handle, POINTER(Tensor), c_size_t, Stream, POINTER(Recovery)],
 }
 
 # This needs only libc. NVIDIA's libraries wait for the first CUDA group, so PyTorch's copies win.
@@ -158,27 +249,3 @@ library = ctypes.CDLL(os.path.join(os.path.dirname(__file__), "lib", "libgradsyn
 for _name, (_result, *_arguments) in SIGNATURES.items():
     _function = getattr(library, f"gradsync_{_name}")
     _function.restype, _function.argtypes = _result, _arguments
-
-
-class Error(RuntimeError):
-    """A refused call or a failed group. `status` is a name such as "MISMATCH" or "PEER"."""
-
-    __module__ = "gradsync"
-
-    def __init__(self, message: str, status: str = "ARGUMENT") -> None:
-        super().__init__(message)
-        self.status = status
-
-
-def check(status: int) -> None:
-    if status:
-        name = library.gradsync_status_name(status).decode().removeprefix("GRADSYNC_ERR_")
-        raise Error(library.gradsync_last_error().decode(errors="replace"), name)
-
-
-def choose(option: str, choices: dict[str, int], name: str) -> int:
-    """The enumerator that a user's word stands for."""
-    value = choices.get(str(name).strip().lower().replace("-", "_"))
-    if value is None:
-        raise Error(f"{option} is {name!r}; it must be one of {', '.join(choices)}")
-    return value

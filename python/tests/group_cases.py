@@ -1,5 +1,6 @@
 """The package without PyTorch, on two ranks."""
 
+import array
 import os
 import signal
 import sys
@@ -15,10 +16,14 @@ RANK = int(os.environ["RANK"])
 
 
 def case_importing_loads_neither_torch_nor_nvidia() -> None:
-    gradsync.Group().barrier()
+    grads, values = gradsync.Reducer(gradsync.Group()), array.array("f", [RANK, 4])
+    grads.add("w", values)
+    grads.commit()
+    grads.finish()
+    assert list(values) == [0.5, 4]
     with open("/proc/self/maps") as maps:
         loaded = maps.read()
-    assert "libgradsync.so" in loaded and "torch" not in sys.modules
+    assert "libgradsync.so" in loaded and not {"torch", "numpy"} & set(sys.modules)
     assert not [name for name in ("libcud", "libnccl", "libcublas") if name in loaded]
 
 
@@ -26,10 +31,10 @@ def case_scalars() -> None:
     with gradsync.Group() as group:
         assert (group.rank, group.local_rank, group.num_workers) == (RANK, RANK, 2)
         assert group.all_reduce_scalars([RANK, 4]) == [0.5, 4]
-        assert group.all_reduce_scalars([RANK + 1], " SUM") == [3]
+        assert group.all_reduce_scalars([RANK + 1], " SUM") == [3]  # type: ignore[arg-type]
         with raises("op is 'mean'; it must be one of average, sum"):
-            group.all_reduce_scalars([1], "mean")
-        with raises("timeout_s is -1"):
+            group.all_reduce_scalars([1], "mean")  # type: ignore[arg-type]
+        with raises("timeout_s is -1", gradsync.Refused):
             group.set_timeout(-1)
     group.close()
     with raises("closed"):
@@ -41,7 +46,7 @@ def case_failures_carry_the_message_and_status() -> None:
         try:
             group.all_reduce_scalars([1], "min" if RANK else "max")
             group.barrier()
-        except gradsync.Error as error:
+        except gradsync.GroupFailed as error:
             assert error.status == "MISMATCH" and "rank 1" in str(error), error
         else:
             raise AssertionError("no error")
@@ -68,6 +73,45 @@ def case_ctrl_c_ends_a_wait() -> None:
             group.barrier()
 
     while_rank_1_stays_away(wait)
+
+
+def case_ctrl_c_ends_a_step_of_a_part() -> None:
+    with gradsync.Group() as group, gradsync.Group() as other:
+        grads = gradsync.Reducer(group.split(0))
+        grads.add("w", array.array("f", [1]))
+        grads.commit()
+        other.barrier()
+        if RANK == 0:
+            with raises("", KeyboardInterrupt):
+                interrupt_soon()
+                grads.finish()
+        other.barrier()
+        with raises("rank 0", gradsync.GroupFailed):
+            group.barrier()
+        assert group.status() == "ABORTED"
+
+
+def case_related_groups_share_a_lock() -> None:
+    """So do the groups that a model_group joins. A handler may use any other group."""
+    group, model, other = gradsync.Group(), gradsync.Group.local(), gradsync.Group()
+    part = group.split(RANK)
+    grads = gradsync.Reducer(part, model_group=model, measure_norm=True)
+    calls = [part.barrier, grads.commit, model.barrier]
+
+    def handler(*_: object) -> None:
+        while calls:
+            with raises("a related one is in a call already", gradsync.Refused):
+                calls.pop()()
+        other.barrier()
+
+    signal.signal(signal.SIGALRM, handler)
+    if RANK == 0:
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+    else:
+        time.sleep(1)
+        other.barrier()
+    group.barrier()
+    assert len(calls) == (3 if RANK else 0)
 
 
 def case_another_thread_can_abort() -> None:

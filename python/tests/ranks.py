@@ -1,6 +1,7 @@
 """Starts ranks for the tests. Importing PyTorch is slow, so one job runs a whole file of cases."""
 
 import functools
+import importlib
 import os
 import re
 import subprocess
@@ -43,8 +44,14 @@ def run_ranks(ranks: int, *arguments: Any, options: tuple[str, ...] = ()) -> tup
     return done.returncode, done.stdout
 
 
+def _topics(file: str) -> list[Path]:
+    """The cases of NAME_cases.py include those of the files in NAME/."""
+    return sorted((HERE / Path(file).name.removesuffix("_cases.py")).glob("*.py"))
+
+
 def cases_in(file: str) -> list[str]:
-    return re.findall(r"^def case_(\w+)", (HERE / file).read_text(), re.MULTILINE)
+    source = "".join(path.read_text() for path in (HERE / file, *_topics(file)))
+    return re.findall(r"^def case_(\w+)", source, re.MULTILINE)
 
 
 @functools.cache
@@ -62,8 +69,10 @@ def assert_passed(file: str, case: str, ranks: int = 2) -> None:
 
 def main(namespace: dict[str, Any], between: Callable[[], object] = lambda: None) -> None:
     """On a rank: runs a file's cases, or those that the command line names."""
-    failed = False
-    for name in sys.argv[1:] or cases_in(namespace["__file__"]):
+    failed, file = False, Path(namespace["__file__"]).name
+    for path in _topics(file):
+        namespace = namespace | vars(importlib.import_module(f"{path.parent.name}.{path.stem}"))
+    for name in sys.argv[1:] or cases_in(file):
         try:
             namespace[f"case_{name}"]()
             os.write(1, f"[passed {name}]\n".encode())

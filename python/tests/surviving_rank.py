@@ -34,7 +34,7 @@ def train() -> None:
         try:
             optimizer.zero_grad()
             model(batch(3, 4, step=step, rank=model.group.rank))[0].sum().backward()
-        except gradsync.Error:
+        except gradsync.GroupFailed:
             step = model.recover(optimizer, scheduler, step=step)
             continue
         optimizer.step()

@@ -1,8 +1,12 @@
+import pickle
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
-from ranks import assert_passed, cases_in, run_ranks
+from ranks import HERE, assert_passed, cases_in, run_ranks
 
 import gradsync
 
@@ -20,7 +24,7 @@ def test_without_a_launcher_there_is_one_rank() -> None:
 def test_a_dead_rank_is_named() -> None:
     program = "import gradsync, os; g = gradsync.Group(); g.rank and os._exit(3); g.barrier()"
     status, output = run_ranks(2, "-c", program)
-    assert status == 3 and "gradsync.Error: rank 1" in output, output
+    assert status == 3 and "gradsync.GroupFailed: rank 1" in output, output
 
 
 def test_exit_while_a_thread_waits() -> None:
@@ -44,3 +48,39 @@ def test_ranks_do_not_inherit_ignored_signals() -> None:
     command = [sys.executable, "-m", "gradsync", "run", "-n", "1", "--"]
     line = subprocess.check_output([*command, "grep", "SigIgn", "/proc/self/status"], text=True)
     assert int(line.split()[1], 16) & (1 << 12 | 1 << 24) == 0  # SIGPIPE and SIGXFSZ
+
+
+def test_threads_as_ranks_wait_side_by_side() -> None:
+    def train(group: gradsync.Group) -> list[float]:
+        with group:
+            time.sleep(0.5 if group.rank == 0 else 0)  # the others ask for signals meanwhile
+            return group.all_reduce_scalars([group.rank], "sum")
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(train, gradsync.Group.for_threads(3))) == [[3]] * 3
+
+
+def test_errors_can_be_pickled() -> None:
+    error = pickle.loads(pickle.dumps(gradsync.GroupFailed("rank 1 died", "PEER")))
+    assert (type(error), str(error), error.status) == (gradsync.GroupFailed, "rank 1 died", "PEER")
+
+
+def test_allocated_memory_lasts_through_the_exit() -> None:
+    program = """
+import atexit
+atexit.register(lambda: print(f"read {view[0]}"))
+import gradsync
+group = gradsync.Group()
+view = group.allocate(4096).view()
+view[0] = 3 + group.rank
+group.all_reduce(view, "sum")
+"""
+    status, output = run_ranks(2, "-c", program)
+    assert status == 0 and output.count("read 7") == 2, output
+
+
+def test_the_manuals_program(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.chdir(tmp_path)
+    manual = (HERE.parents[1] / "docs/python.md").read_text()
+    status, output = run_ranks(2, "-c", manual.split("```python\n")[1].split("```")[0])
+    assert status == 0 and "weights [1. 2. 3.]" in output, output

@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from gradsync._group import create_id
-from gradsync._native import Error
+from gradsync import GroupFailed, Op, Refused, id_create
 from gradsync.torch import _tensors
-from gradsync.torch._collectives import Collectives, Tensors, op_code
+from gradsync.torch._collectives import Collectives, Tensors, op_name
+from gradsync.torch._internals import with_private_methods
 from gradsync.torch._work import CudaLane, HostLane
 
 _CPU = torch.device("cpu")
@@ -31,7 +31,7 @@ def _close(lanes: Lanes, process: int) -> None:
 
 def _refusal(name: str) -> Callable[..., NoReturn]:
     def refuse(*arguments: object, **keywords: object) -> NoReturn:
-        raise Error(f"the gradsync backend does not support {name}", "UNSUPPORTED")
+        raise Refused(f"the gradsync backend does not support {name}", "UNSUPPORTED")
 
     return refuse
 
@@ -44,9 +44,9 @@ def _each(collective: Callable[..., None], calls: list[Any]) -> Callable[[Collec
     return task
 
 
-def _op(options: Any, tensor: torch.Tensor) -> int:
+def _op(options: Any, tensor: torch.Tensor) -> Op:
     op = dist.ReduceOp.SUM if options is None else getattr(options, "reduceOp", options)
-    return op_code(op, tensor.dtype)
+    return op_name(op, tensor.dtype)
 
 
 def _root(options: Any) -> int:
@@ -58,10 +58,11 @@ def _one(name: str, items: Any) -> Any:
     if isinstance(items, torch.Tensor):
         return items
     if len(items) != 1:
-        raise Error(f"{name} got {len(items)} tensors, but a rank has one device")
+        raise Refused(f"{name} got {len(items)} tensors, but a rank has one device")
     return items[0]
 
 
+@with_private_methods
 class ProcessGroup(dist.ProcessGroup):
     """Holds a host group if all ranks share a machine, and a CUDA group from its first use."""
 
@@ -87,9 +88,9 @@ class ProcessGroup(dist.ProcessGroup):
             waited = time.monotonic() - start
             if waited > self._timeout_s:
                 message = f"timed out after {self._timeout_s:g} s waiting for rank {rank} to join"
-                raise Error(message, "TIMEOUT")
+                raise GroupFailed(message, "TIMEOUT")
             for lane in self._lanes.values():
-                lane.group._connection.check()
+                lane.group.check()
             time.sleep(min(0.1, 0.001 + waited / 10))
         return bytes(self._store.get(key))
 
@@ -101,7 +102,7 @@ class ProcessGroup(dist.ProcessGroup):
         if device.type not in self._lanes:
             key = f"id for {device.type}"
             if self._rank == 0:
-                self._store.set(key, create_id())
+                self._store.set(key, id_create())
             place = self._await(key, 0), self._rank, self._size
             group = _tensors.join(device, place, self._timeout_s)
             self._lanes[device.type] = (
@@ -111,7 +112,7 @@ class ProcessGroup(dist.ProcessGroup):
             weakref.finalize(self, _close, self._lanes, os.getpid())
         lane = self._lanes[device.type]
         if lane.device != device:
-            raise Error(f"a tensor is on {device}, but this rank's group is on {lane.device}")
+            raise Refused(f"a tensor is on {device}, but this rank's group is on {lane.device}")
         return lane
 
     def _submit(
@@ -121,7 +122,7 @@ class ProcessGroup(dist.ProcessGroup):
         for tensor in tensors:
             _tensors.check_plain("a tensor", tensor)
             if tensor.device != tensors[0].device:
-                raise Error(
+                raise Refused(
                     f"one collective got tensors on {tensors[0].device} and {tensor.device}"
                 )
         lane = self._lane(tensors[0].device if tensors else _CPU)
@@ -137,15 +138,15 @@ class ProcessGroup(dist.ProcessGroup):
         wanted = [part.numel() * self._size] if whole else [part.numel()] * self._size
         counts = [tensor.numel() for tensor in parts]
         if counts != wanted:
-            raise Error(f"{name} got tensors of {counts} elements, but needs {wanted}")
+            raise Refused(f"{name} got tensors of {counts} elements, but needs {wanted}")
         for tensor in parts:
             if tensor.dtype != part.dtype:
-                raise Error(f"{name} got tensors of {part.dtype} and {tensor.dtype}")
+                raise Refused(f"{name} got tensors of {part.dtype} and {tensor.dtype}")
 
     def _check_root(self, options: Any) -> int:
         root = _root(options)
         if not 0 <= root < self._size:
-            raise Error(f"the root is {root}, but the ranks are 0 to {self._size - 1}")
+            raise Refused(f"the root is {root}, but the ranks are 0 to {self._size - 1}")
         return root
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Any:
@@ -226,9 +227,9 @@ class ProcessGroup(dist.ProcessGroup):
             total = sum(tensor.numel() for tensor in tensors)
             if len(counts) != self._size or sum(counts) != total or min(counts) < 0:
                 message = f"cannot split {total} elements into {counts} for {self._size} ranks"
-                raise Error(f"all_to_all {message}")
+                raise Refused(f"all_to_all {message}")
         if len(dtypes := {str(tensor.dtype) for tensor in (*outputs, *inputs)}) > 1:
-            raise Error(f"all_to_all got tensors of {' and '.join(sorted(dtypes))}")
+            raise Refused(f"all_to_all got tensors of {' and '.join(sorted(dtypes))}")
         call = [t.data for t in outputs], output_counts, [t.data for t in inputs], input_counts
         return self._submit(outputs, inputs, lambda run: run.all_to_all(*call))
 
@@ -257,8 +258,6 @@ class ProcessGroup(dist.ProcessGroup):
 
     # These are the names in earlier versions of PyTorch.
     alltoall_base = all_to_all_single
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
@@ -266,7 +265,7 @@ class ProcessGroup(dist.ProcessGroup):
     recv = recv_anysource = _refusal("recv")
     allgather_coalesced = _refusal("all_gather_coalesced")
     monitored_barrier = _refusal("monitored_barrier; its barrier names late ranks already")
-    _start_coalescing = _end_coalescing = _refusal("coalescing on a device")
+    coalesce = _refusal("coalescing on a device")
 
     def abort(self) -> None:
         for lane in self._lanes.values():
@@ -291,11 +290,11 @@ class ProcessGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def _get_backend(self, device: torch.device) -> ProcessGroup:
+    def backend_for(self, device: torch.device) -> ProcessGroup:
         return self
 
-    _set_group_name, group_name = setGroupName, property(getGroupName)
-    _set_group_desc, group_desc = setGroupDesc, property(getGroupDesc)
+    group_name = property(getGroupName)
+    group_desc = property(getGroupDesc)
     supports_splitting = supports_coalescing = False
 
 

@@ -5,21 +5,15 @@ from __future__ import annotations
 import contextlib
 import threading
 import warnings
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from gradsync._group import Group
-from gradsync._native import Error, library
-from gradsync._reducer import Result
+from gradsync import Error, Group, GroupFailed, Refused, Result
 from gradsync.torch._gradients import Gradients, Slot, unshare_gradient
-from gradsync.torch._tensors import current_stream, on_stream, refuse_capture
-
-
-def after_backward(callback: Callable[[], object]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+from gradsync.torch._internals import after_backward, backward_task, running_node
+from gradsync.torch._tensors import current_stream, fail, on_stream, refuse_capture
 
 
 @dataclass(eq=False)
@@ -65,7 +59,7 @@ class Steps:
         self.has_seen_backward = False
         self.interruption: BaseException | None = None  # raised where a finaliser would lose it
         self._unsynchronised: set[Slot] = set()  # accumulated into since the last forward pass
-        self.weight: float | None = None
+        self.weight: float | None = None  # given for the next step, and kept for a new reducer
         self.skips = False
         self.result = Result()
 
@@ -81,11 +75,19 @@ class Steps:
         if torch.cuda.is_initialized():  # a model on the CPU may have frozen parts on a GPU
             torch.autograd.set_multithreading_enabled(False)
 
+    def add_weight(self, weight: float) -> None:
+        # The program expects to hear of a failure from forward or backward, which repeat it.
+        with contextlib.suppress(GroupFailed):
+            if backward_task() == -1:
+                self.skip_unfinished()
+            self.gradients.reducer.add_weight(weight)
+            self.weight = (self.weight or 0) + float(weight)
+
     def begin(self, *_: object) -> None:
         """The hook of a module's outputs."""
         if self._pass is None:
             self._check_can_begin()
-            self._pass = _Pass(torch._C._current_graph_task_id(), current_stream(self._device))
+            self._pass = _Pass(backward_task(), current_stream(self._device))
         if not self._pass.end_is_queued:
             self._pass.end_is_queued = True
             after_backward(_End(self, self._pass))
@@ -97,9 +99,9 @@ class Steps:
         self.begin()
         current = self._pass
         assert current is not None
-        with self._failing_together():
+        try:
             self._start(current)
-            if slot in current.accumulated or torch._C._current_graph_task_id() != current.task:
+            if slot in current.accumulated or backward_task() != current.task:
                 slot.overlaps = False
             if slot.bound is not None:
                 self._skip_spoilt_step(slot)
@@ -110,9 +112,12 @@ class Steps:
             # Only a whole pass shows which parameters are accumulated into again.
             if previous and previous[0].overlaps and self.has_seen_backward:
                 self.gradients.report(*previous)
+        except BaseException as error:
+            self._fail_together(error)
+            raise
 
     def end(self, current: _Pass) -> None:
-        outer = torch._C._current_autograd_node()
+        outer = running_node()
         following = [node for node, _ in outer.next_functions if node] if outer else []
         if following:
             # This was a checkpoint's own pass. The step ends with the pass around it.
@@ -139,13 +144,17 @@ class Steps:
             current = self._pass
             if current is None or which not in (None, current):
                 return
-            with self._failing_together(), on_stream(current.stream):
-                # Autograd joins the streams of backward only when a pass succeeds.
-                for stream in set(current.accumulated.values()) - {current.stream}:
-                    current.stream.wait_stream(stream)
-                self._start(current)
-                self.gradients.reducer.call(library.gradsync_reducer_skip)
-                self._finish(current, complete=False)
+            try:
+                with on_stream(current.stream):
+                    # Autograd joins the streams of backward only when a pass succeeds.
+                    for stream in set(current.accumulated.values()) - {current.stream}:
+                        current.stream.wait_stream(stream)
+                    self._start(current)
+                    self.gradients.reducer.skip()
+                    self._finish(current, complete=False)
+            except BaseException as error:
+                self._fail_together(error)
+                raise
 
     def reset(self) -> None:
         self._pass, self.weight = None, None
@@ -153,22 +162,19 @@ class Steps:
         self.result = Result()
         self.gradients.drop()
 
-    @contextlib.contextmanager
-    def _failing_together(self) -> Iterator[None]:
+    def _fail_together(self, error: BaseException) -> None:
         """The other ranks would wait for the rest of a step that cannot be completed."""
-        try:
-            yield
-        except BaseException as error:
-            self._group._connection.fail(error)
-            with contextlib.suppress(Error):
-                self._group._call(library.gradsync_wait)
-            self.reset()
-            raise
+        failure = fail(self._group, error)
+        with contextlib.suppress(Error):
+            self._group.wait()
+        self.reset()
+        if failure is not error:
+            raise failure from None
 
     def _check_can_begin(self) -> None:
         refuse_capture(self._device)
         if self._device.type == "cuda" and torch.autograd.is_multithreading_enabled():
-            raise Error(
+            raise Refused(
                 "autograd's own threads may not run backward; call "
                 "torch.autograd.set_multithreading_enabled(False) just before backward, on the "
                 "same thread",
@@ -180,16 +186,14 @@ class Steps:
             return
         current.started = True
         reducer = self.gradients.reducer
-        if self.weight is not None:
-            reducer.call(library.gradsync_reducer_add_weight, self.weight)
         if self.skips:
-            reducer.call(library.gradsync_reducer_skip)
+            reducer.skip()
         if self._scaler and not self.gradients.has_pending_steps():
-            reducer.call(library.gradsync_reducer_set_loss_scale, self._scaler.get_scale())
+            reducer.set_loss_scale(self._scaler.get_scale())
         self.weight, self.skips = None, False
 
     def _skip_spoilt_step(self, slot: Slot) -> None:
-        self.gradients.reducer.call(library.gradsync_reducer_skip)
+        self.gradients.reducer.skip()
         warnings.warn(
             f"gradsync: a re-entrant checkpoint added to the gradient of {slot.name} after it had "
             "been sent. All ranks skip this step; from now on that gradient is sent last.",
@@ -199,7 +203,7 @@ class Steps:
     def _finish(self, current: _Pass, complete: bool = True) -> None:
         """The current stream follows all the streams of backward."""
         gradients, stream = self.gradients, current_stream(self._device)
-        with self._failing_together():
+        try:
             for slot in current.accumulated:
                 if slot.overlaps and slot.bound is None:
                     gradients.report(slot, stream)
@@ -209,7 +213,10 @@ class Steps:
             if self._scaler and self.result.exchanged:
                 self._hand_to_scaler()
             if gradients.reducer.state().current_step == 1:
-                gradients.reducer.call(library.gradsync_reducer_replan)
+                gradients.reducer.replan()
+        except BaseException as error:
+            self._fail_together(error)
+            raise
 
     def _hand_to_scaler(self) -> None:
         """A GradScaler unscales by itself, and skips a step only for non-finite gradients."""

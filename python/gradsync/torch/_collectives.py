@@ -1,38 +1,36 @@
 """torch.distributed's collectives, made of the library's, which work in place on flat memory."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from gradsync._group import Group
-from gradsync._native import DTYPES, OPS, Error, library
-from gradsync.torch._tensors import DTYPE_CODES, current_stream, handle_of
+from gradsync import Buffer, Dtype, Group, Op, Refused
+from gradsync.torch._tensors import DTYPES
 
 Tensors = Sequence[torch.Tensor]
 
-_OPS = {"SUM": OPS["sum"], "AVG": OPS["average"], "MIN": OPS["min"], "MAX": OPS["max"]}
+_OPS: dict[str, Op] = {"SUM": "sum", "AVG": "average", "MIN": "min", "MAX": "max"}
 _WIDENED = (torch.bool, torch.uint8, torch.int8, torch.int16)
 
 
-def op_code(op: Any, dtype: torch.dtype) -> int:
+def op_name(op: Any, dtype: torch.dtype) -> Op:
     """Refuses at once what could not be reduced later."""
     kinds = dist.ReduceOp.RedOpType.__members__
     name = next((name for name, kind in kinds.items() if op == kind), str(op))
     if name not in _OPS:
-        raise Error(f"the gradsync backend does not support ReduceOp.{name}", "UNSUPPORTED")
+        raise Refused(f"the gradsync backend does not support ReduceOp.{name}", "UNSUPPORTED")
     real = dtype.to_real() if dtype.is_complex and name in ("SUM", "AVG") else dtype
-    if real not in (*DTYPE_CODES, *_WIDENED) or (name == "AVG" and not real.is_floating_point):
-        raise Error(f"the gradsync backend cannot reduce {dtype} by {name}", "UNSUPPORTED")
+    if real not in (*DTYPES, *_WIDENED) or (name == "AVG" and not real.is_floating_point):
+        raise Refused(f"the gradsync backend cannot reduce {dtype} by {name}", "UNSUPPORTED")
     return _OPS[name]
 
 
-def _wire_type(dtype: torch.dtype) -> tuple[int, int]:
-    """A code and a width. A dtype that the library lacks goes as its real parts, or as bytes."""
+def _wire_type(dtype: torch.dtype) -> tuple[Dtype, int]:
+    """A name and a width. A dtype that the library lacks goes as its real parts, or as bytes."""
     real = dtype.to_real() if dtype.is_complex else dtype
-    return (DTYPE_CODES[real], real.itemsize) if real in DTYPE_CODES else (DTYPES["u8"], 1)
+    return (DTYPES[real], real.itemsize) if real in DTYPES else ("u8", 1)
 
 
 def _share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -68,27 +66,25 @@ class Collectives:
             run.view(tensor.shape).copy_(tensor)
         return flat
 
-    def _call(self, function: Any, flat: torch.Tensor, parts: int, *arguments: int) -> None:
-        code, width = _wire_type(flat.dtype)
-        stream = handle_of(current_stream(self._device))
-        count = flat.nbytes // width // parts
-        self._group._call(function, flat.data_ptr(), count, code, *arguments, stream)
+    def _buffer(self, flat: torch.Tensor) -> Buffer:
+        dtype, width = _wire_type(flat.dtype)
+        return Buffer(flat.data_ptr(), flat.nbytes // width, dtype, self._group.memory, flat)
 
     def _reducible(self, tensors: Tensors, copy: bool) -> torch.Tensor:
         flat = self._flat(tensors, copy)
         return flat.int() if flat.dtype in _WIDENED else flat
 
-    def all_reduce(self, tensor: torch.Tensor, op: int, root: int | None = None) -> None:
+    def all_reduce(self, tensor: torch.Tensor, op: Op, root: int | None = None) -> None:
         """With a root, the other ranks' tensors stay as they are."""
         receives = root in (None, self._rank)
         flat = self._reducible([tensor], copy=not receives)
-        self._call(library.gradsync_all_reduce, flat, 1, op)
+        self._group.all_reduce(self._buffer(flat), op)
         if receives:
             _write([tensor], flat)
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         flat = self._flat([tensor])
-        self._call(library.gradsync_broadcast, flat, 1, root)
+        self._group.broadcast(self._buffer(flat), root)
         if self._rank != root:
             _write([tensor], flat)
 
@@ -100,12 +96,12 @@ class Collectives:
         else:
             flat = torch.empty(count * self._size, dtype=tensor.dtype, device=self._device)
         _write([flat.narrow(0, self._rank * count, count)], self._flat([tensor]))
-        self._call(library.gradsync_all_gather, flat, self._size)
+        self._group.all_gather(self._buffer(flat))
         _write(outputs, flat)
 
-    def reduce_scatter(self, output: torch.Tensor, inputs: Tensors, op: int) -> None:
+    def reduce_scatter(self, output: torch.Tensor, inputs: Tensors, op: Op) -> None:
         flat = self._reducible(inputs, copy=True)
-        self._call(library.gradsync_reduce_scatter, flat, self._size, op)
+        self._group.reduce_scatter(self._buffer(flat), op)
         _write([output], flat.narrow(0, self._rank * output.numel(), output.numel()))
 
     def all_to_all(
@@ -114,17 +110,12 @@ class Collectives:
         """The counts are the elements of the outputs and of the inputs, by rank."""
         received = self._flat(outputs)
         sent = self._flat(inputs, copy=_share_memory(received, inputs[0]))
-        code, width = _wire_type(sent.dtype)
-        sizes = ctypes.c_size_t * self._size
-        each = sent.element_size() // width
-        self._group._call(
-            library.gradsync_all_to_all,
-            sent.data_ptr(),
-            sizes(*(count * each for count in input_counts)),
-            received.data_ptr(),
-            sizes(*(count * each for count in output_counts)),
-            code,
-            handle_of(current_stream(self._device)),
+        each = sent.element_size() // _wire_type(sent.dtype)[1]
+        self._group.all_to_all(
+            self._buffer(sent),
+            [count * each for count in input_counts],
+            self._buffer(received),
+            [count * each for count in output_counts],
         )
         _write(outputs, received)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import math
+import inspect
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,17 +13,37 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_map_only
 
-from gradsync._group import Group, create_id
-from gradsync._native import Error
-from gradsync._reducer import Result, make_config
-from gradsync.torch import _recovery, _tensors
+from gradsync import Error, Group, Reducer, Refused, Result, id_create
+from gradsync.torch import _internals, _recovery, _tensors
 from gradsync.torch._backward import Steps
 from gradsync.torch._gradients import Gradients, Slot, form_of
 
 # DDP needs these to be told what this class does by itself.
 _NEEDLESS = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph", "output_device")
+# These options of a reducer leave gradients that a PyTorch optimiser cannot apply as they are.
+_UNSUPPORTED = (
+    "defer_scale",
+    "sharded",
+    "separate_shards",
+    "model_group",
+    "outer_rate",
+    "outer_momentum",
+)
+
+
+def _reducer_options(given: dict[str, Any]) -> dict[str, Any]:
+    """None stands for an option's default."""
+    known = [name for name in inspect.signature(Reducer).parameters if name != "group"]
+    known = [name for name in known if name not in _UNSUPPORTED]
+    for name, value in given.items():
+        if name in _UNSUPPORTED and value:
+            raise Refused(f"the option {name} is not supported by DataParallel", "UNSUPPORTED")
+        if name not in (*known, *_UNSUPPORTED, *_NEEDLESS):
+            raise TypeError(
+                f"there is no option called {name}; the reducer's are {', '.join(known)}"
+            )
+    return {name: given[name] for name in known if given.get(name) is not None}
 
 
 def _place_in(process_group: Any, device: torch.device) -> tuple[bytes, int, int] | None:
@@ -32,8 +52,8 @@ def _place_in(process_group: Any, device: torch.device) -> tuple[bytes, int, int
     process_group = dist.group.WORLD if process_group is None else process_group
     rank = dist.get_rank(process_group)
     if rank < 0:
-        raise Error("this process is not a member of process_group")
-    sent = [create_id() if rank == 0 else b""]
+        raise Refused("this process is not a member of process_group")
+    sent = [id_create() if rank == 0 else b""]
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         dist.broadcast_object_list(sent, dist.get_global_rank(process_group, 0), process_group)
     return sent[0], rank, dist.get_world_size(process_group)
@@ -69,7 +89,7 @@ class DataParallel(torch.nn.Module):
     the launcher's job. Every rank gets rank 0's parameters and buffers. After backward, each
     gradient is the same on every rank, or None on every rank.
 
-    `options` are the fields of gradsync_reducer_config, such as clip_norm=1 or wire="bf16". Pass
+    `options` are those of gradsync.Reducer, such as clip_norm=1 or wire="bf16". Pass
     a GradScaler as `grad_scaler` if clipping, norms or skipping are to work with it.
     """
 
@@ -87,30 +107,32 @@ class DataParallel(torch.nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        options = {name: value for name, value in options.items() if name not in _NEEDLESS}
         if bucket_cap_mb is not None:
             options.setdefault("bucket_bytes", int(bucket_cap_mb * 2**20))
-        self._config = make_config(options)
+        self._options = _reducer_options(options)
         parameters = sorted(module.parameters(), key=lambda parameter: not parameter.requires_grad)
         if not parameters:
-            raise Error("the module has no parameters")
+            raise Refused("the module has no parameters")
         if any(torch.nn.parameter.is_lazy(parameter) for parameter in parameters):
-            raise Error("the module has lazy parameters; run one forward pass before wrapping it")
-        if getattr(module, "_ddp_params_and_buffers_to_ignore", None):
-            raise Error("_ddp_params_and_buffers_to_ignore is not supported", "UNSUPPORTED")
+            raise Refused("the module has lazy parameters; run one forward pass before wrapping it")
+        if ignore_list := _internals.ddp_ignore_list(module):
+            raise Refused(f"{ignore_list} is not supported", "UNSUPPORTED")
         if device_ids and len(device_ids) > 1:
-            raise Error(f"device_ids is {device_ids}, but a rank has one device")
+            raise Refused(f"device_ids is {device_ids}, but a rank has one device")
         self.module = module
         self._device = device = parameters[0].device
         self._moves_inputs = bool(device_ids)
         self._broadcasts_buffers = broadcast_buffers
         self._buffers_are_due = self._synchronises = True
         place = _place_in(process_group, device)
-        self._group = _tensors.join(device, place, timeout_s, min_workers=min_workers or 0)
+        self._group = _tensors.join(device, place, timeout_s, min_workers)
         self._overlaps = _overlap_pays(self._group, device)
         scaler = grad_scaler if grad_scaler is not None and grad_scaler.is_enabled() else None
         self._steps = Steps(self._group, device, scaler)
         self._slots: dict[int, Slot] = {}  # by the parameter's identity
+        # As decorators these would import the compiler whenever the package is imported.
+        self._before = torch.compiler.disable(DataParallel._before_forward)
+        self._after = torch.compiler.disable(DataParallel._after_forward)
         self._follow_parameters()
 
     @property
@@ -137,9 +159,7 @@ class DataParallel(torch.nn.Module):
 
         The gradients are then divided by the weight of all ranks. All ranks call it, or none.
         """
-        if not 0 <= float(weight) < math.inf:
-            raise ValueError(f"weight is {weight}; it must be finite and not negative")
-        self._steps.weight = (self._steps.weight or 0) + float(weight)
+        self._steps.add_weight(weight)
 
     def skip(self) -> None:
         """Before backward: this rank's batch is bad, so no rank gets gradients from the step."""
@@ -148,13 +168,13 @@ class DataParallel(torch.nn.Module):
     def recover(self, *state: Any, step: int = 0) -> int:
         """Collective among the ranks that are left, and those that wait to join.
 
-        Call it once before training, and again after a gradsync.Error. Every rank gets the module,
-        `state` and `step` of the rank that had got furthest, and that step is returned. `state` is
-        the optimisers, and anything else with a state_dict, such as a scheduler. A failure that
-        cannot be overcome is raised again.
+        Call it once before training, and again after a gradsync.GroupFailed. Every rank gets the
+        module, `state` and `step` of the rank that had got furthest, and that step is returned.
+        `state` is the optimisers, and anything else with a state_dict, such as a scheduler. A
+        failure that cannot be overcome is raised again.
         """
         if any(not slot.form for slot in self._slots.values()):
-            raise Error("cannot recover while the trainable parameters change", "UNSUPPORTED")
+            raise Refused("cannot recover while the trainable parameters change", "UNSUPPORTED")
         with contextlib.suppress(Error):
             self._steps.skip_unfinished()
         self._steps.reset()
@@ -164,20 +184,19 @@ class DataParallel(torch.nn.Module):
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         if self._moves_inputs:
-            inputs, keywords = tree_map_only(
-                torch.Tensor, lambda tensor: tensor.to(self._device), (inputs, keywords)
+            inputs, keywords = _internals.map_tensors(
+                lambda tensor: tensor.to(self._device), (inputs, keywords)
             )
-        self._before_forward()
+        self._before(self)
         output = self.module(*inputs, **keywords)
-        self._after_forward(output)
+        self._after(self, output)
         return output
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a DataParallel cannot be copied or pickled; use its module or state_dict")
 
-    @torch._disable_dynamo
     def _before_forward(self) -> None:
-        if torch._C._current_graph_task_id() != -1:
+        if _internals.backward_task() != -1:
             # A checkpoint is computing this forward pass again, and may have had gradients off.
             if self._synchronises and not self._steps.in_backward:
                 self._follow_parameters()
@@ -191,7 +210,6 @@ class DataParallel(torch.nn.Module):
         if self._broadcasts_buffers and self._buffers_are_due:
             _tensors.broadcast(self._group, self._device, self.module.buffers())
 
-    @torch._disable_dynamo
     def _after_forward(self, output: Any) -> None:
         self._steps.keep_backward_on_this_thread()
         exchanges = torch.is_grad_enabled() and self._synchronises
@@ -214,7 +232,7 @@ class DataParallel(torch.nn.Module):
             if parameter.requires_grad or parameter.grad is not None or id(parameter) in self._slots
         }
         if not slots:
-            raise Error("the module has no parameter that requires a gradient")
+            raise Refused("the module has no parameter that requires a gradient")
         if any(slot.form != form_of(slot.parameter) for slot in slots.values()):
             self._make_reducer(slots)
         for slot in slots.values():
@@ -228,7 +246,7 @@ class DataParallel(torch.nn.Module):
     def _make_reducer(self, slots: dict[int, Slot]) -> None:
         steps = self._steps
         if self._slots and steps.gradients.has_pending_steps():
-            raise Error(
+            raise Refused(
                 "the trainable parameters cannot change between the steps of one exchange", "ORDER"
             )
         try:
@@ -239,11 +257,16 @@ class DataParallel(torch.nn.Module):
                 _tensors.check_plain(name, tensor)
             # Backward runs roughly from the last parameter to the first.
             ordered = list(reversed(slots.values()))
-            steps.gradients = Gradients(self._group, self._device, self._config, ordered)
+            steps.gradients = Gradients(self._group, self._device, self._options, ordered)
+            if steps.weight is not None:
+                steps.gradients.reducer.add_weight(steps.weight)
         except Error as error:
             for slot in (*self._slots.values(), *slots.values()):
                 slot.form = ()
-            self._group._connection.fail(error)
+            failure = _tensors.fail(self._group, error)
+            # A refusal by the constructor leaves the program no failed group.
+            if self._slots and failure is not error:
+                raise failure from None
             raise
         self._slots, steps.has_seen_backward = slots, False
         _tensors.broadcast(self._group, self._device, self.module.parameters())

@@ -7,33 +7,16 @@ from typing import Any
 
 import torch
 
-from gradsync._group import Group
-from gradsync._native import Error, ReducerConfig, library
-from gradsync._reducer import Reducer, Result
-from gradsync.torch._tensors import DTYPE_CODES, check_plain, handle_of, on_stream
+from gradsync import Buffer, Group, Reducer, Refused, Result
+from gradsync.torch._internals import is_shared
+from gradsync.torch._tensors import DTYPES, check_plain, handle_of, on_stream
 
 _REAL_PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
 
-def _storage_users(tensor: torch.Tensor) -> int:
-    storage = tensor.untyped_storage()
-    return int(torch._C._storage_Use_Count(storage._cdata))
-
-
-_ONE_USER = _storage_users(torch.empty(1, device="cpu"))
-
-
-def _is_shared(grad: torch.Tensor) -> bool:
-    """Autograd may adopt memory that another gradient, the rest of backward or a graph still uses.
-
-    A view is the caller's own arrangement.
-    """
-    return not grad._is_view() and _storage_users(grad) != _ONE_USER
-
-
 def unshare_gradient(parameter: torch.Tensor) -> None:
     grad = parameter.grad
-    if grad is not None and grad.layout == torch.strided and _is_shared(grad):
+    if grad is not None and grad.layout == torch.strided and is_shared(grad):
         with torch.inference_mode(False):  # the next backward pass must be able to add to it
             parameter.grad = grad.clone()
 
@@ -63,6 +46,7 @@ class Slot:
     form: tuple[Any, ...] = ()
     strides: tuple[int, ...] = ()  # of its gradient
     hook: Any = None
+    buffer: Any = None  # has no owner, so that the reducer does not keep what zero_grad() frees
     bound: torch.Tensor | None = None  # keeps alive the memory that the library is working on
     absent: bool = False  # this rank has no gradient, and `bound` only receives the others'
     pending: torch.Tensor | None = None  # the gradient of the steps since the last exchange
@@ -72,33 +56,33 @@ class Gradients:
     """Making one is collective, and checks that all ranks hold the same trainable parameters."""
 
     def __init__(
-        self, group: Group, device: torch.device, config: ReducerConfig, slots: list[Slot]
+        self, group: Group, device: torch.device, options: dict[str, Any], slots: list[Slot]
     ) -> None:
         self.slots = slots
-        self.reducer = Reducer(group, config)
-        self._holds_updates = config.hold_updates
-        for index, slot in enumerate(slots):
-            slot.id = index
+        self.reducer = Reducer(group, **options)
+        self._holds_updates = options.get("hold_updates", False)
+        for slot in slots:
             self._add(slot, device)
-        self.reducer.call(library.gradsync_reducer_commit)
+        self.reducer.commit()
 
     def _add(self, slot: Slot, device: torch.device) -> None:
         parameter = slot.parameter
         check_plain(slot.name, parameter)
         if parameter.device != device:
-            raise Error(f"{slot.name} is on {parameter.device}, but the group is on {device}")
+            raise Refused(f"{slot.name} is on {parameter.device}, but the group is on {device}")
         dtype = _REAL_PARTS.get(parameter.dtype, parameter.dtype)
-        if dtype not in DTYPE_CODES:
-            raise Error(f"{slot.name} is of {dtype}, which cannot be reduced", "UNSUPPORTED")
+        if dtype not in DTYPES:
+            raise Refused(f"{slot.name} is of {dtype}, which cannot be reduced", "UNSUPPORTED")
         like = torch.empty_like(parameter, device="meta")
         slot.form, slot.strides = form_of(parameter), like.stride()
         # Commit compares names, so this makes it compare shapes and memory formats too.
         order = _element_order(slot.strides, like.shape)
-        label = f"{slot.name} {list(like.shape)} by {order}".encode()
+        label = f"{slot.name} {list(like.shape)} by {order}"
         count = like.nbytes // dtype.itemsize
-        self.reducer.call(library.gradsync_reducer_add, label, None, count, DTYPE_CODES[dtype])
+        slot.id = self.reducer.add(label, count=count, dtype=DTYPES[dtype])
+        slot.buffer = Buffer(0, count, DTYPES[dtype], self.reducer.group.memory)
         if like.dim() >= 2 and count > 0 and like.stride(0) * len(like) == like.numel():
-            self.reducer.call(library.gradsync_reducer_set_rows, slot.id, len(like))
+            self.reducer.set_rows(slot.id, len(like))
 
     def has_pending_steps(self) -> bool:
         state = self.reducer.state()
@@ -110,40 +94,41 @@ class Gradients:
         if grad is not None:
             check_plain(f"the gradient of {slot.name}", grad)
         if form_of(parameter) != slot.form or (grad is not None and grad.dtype != parameter.dtype):
-            raise Error(f"{slot.name} or its gradient has changed in type or shape since forward")
+            raise Refused(f"{slot.name} or its gradient has changed in type or shape since forward")
         if slot.pending is not None:
             with on_stream(stream):
                 grad = slot.pending if grad is None else slot.pending.add_(grad.detach())
             slot.pending = None
         # Reducing shared memory in place would spoil it for its other user.
         elif grad is not None and (
-            not _lies_as(grad, slot.strides) or grad.is_conj() or grad.is_neg() or _is_shared(grad)
+            not _lies_as(grad, slot.strides) or grad.is_conj() or grad.is_neg() or is_shared(grad)
         ):
             with on_stream(stream):
                 grad = torch.empty_like(parameter).copy_(grad.detach())
         slot.absent = grad is None
         slot.bound = torch.empty_like(parameter) if grad is None else grad
-        self.reducer.call(library.gradsync_reducer_bind, slot.id, slot.bound.data_ptr())
+        slot.buffer.address = slot.bound.data_ptr()
+        self.reducer.bind(slot.id, slot.buffer)
         if slot.absent:
-            self.reducer.call(library.gradsync_reducer_absent, slot.id, handle_of(stream))
+            self.reducer.absent(slot.id, stream=handle_of(stream))
 
     def report(self, slot: Slot, stream: Any) -> None:
         if slot.parameter.grad is not None:
             self.bind(slot, stream)
-            self.reducer.call(library.gradsync_reducer_ready, slot.id, 1, handle_of(stream))
+            self.reducer.ready(slot.id, stream=handle_of(stream))
 
     def finish(self, stream: Any) -> Result:
         """Leaves each gradient the same on every rank, or None on every rank."""
         for slot in self.slots:
             if slot.bound is None:
                 self.bind(slot, stream)
-        self.reducer.call(library.gradsync_reducer_finish, handle_of(stream))
+        self.reducer.finish(stream=handle_of(stream))
         # Any rank may have skipped, so only the result tells whether to apply the gradients.
-        result, used = self.reducer.result(len(self.slots))
+        result = self.reducer.result()
         for slot in self.slots:
             if not result.exchanged and not self._holds_updates and not slot.absent:
                 slot.pending = slot.bound
-            slot.parameter.grad = slot.bound if result.apply and used[slot.id] else None
+            slot.parameter.grad = slot.bound if result.apply and result.used[slot.id] else None
             slot.bound = None
         return result
 

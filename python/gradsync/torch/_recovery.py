@@ -1,16 +1,13 @@
-"""Describes the state of training as tensors, for gradsync_group_recover."""
+"""Describes the state of training as tensors, for Group.recover."""
 
-import ctypes
 import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from gradsync import _native
-from gradsync._group import Group
-from gradsync._native import DTYPES, Error, library
-from gradsync.torch._tensors import current_stream, handle_of
+from gradsync import Group, Refused
+from gradsync.torch._tensors import current_stream
 
 # All ranks must list the same sizes, so whatever is no tensor is pickled into this many bytes.
 _OTHER_BYTES = 1 << 20
@@ -56,7 +53,7 @@ def _state_tensors(optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, torc
             if isinstance(value, torch.Tensor):
                 yield f"{key} of parameter {index}", value
             elif isinstance(value, list | tuple | dict):
-                raise Error(f"the optimiser's {key} is a collection of values", "UNSUPPORTED")
+                raise Refused(f"the optimiser's {key} is a collection of values", "UNSUPPORTED")
 
 
 def _other_state(holder: Any) -> Any:
@@ -86,15 +83,11 @@ def _load_other_state(holder: Any, other: Any) -> None:
 
 
 def _transfer(group: Group, device: torch.device, named: list[tuple[str, torch.Tensor]]) -> None:
-    flats = [_bytes_of(tensor.data) for _, tensor in named]
-    table = (_native.Tensor * len(named))()
-    for entry, (name, _), flat in zip(table, named, flats, strict=True):
-        entry.struct_size, entry.name = ctypes.sizeof(entry), name.encode()
-        entry.data, entry.count, entry.dtype = flat.data_ptr(), len(flat), DTYPES["u8"]
-        entry.on_host = flat.device.type == "cpu"
-    stream = handle_of(current_stream(device))
-    group._call(library.gradsync_group_recover, table, len(table), stream, None)
-    for (_, tensor), flat in zip(named, flats, strict=True):
+    flats = {name: _bytes_of(tensor.data) for name, tensor in named}
+    # A frozen part of the model may be on another GPU than the group, and then goes by the host.
+    flats = {name: flat if flat.device == device else flat.cpu() for name, flat in flats.items()}
+    group.recover(flats, stream=current_stream(device))
+    for (_, tensor), flat in zip(named, flats.values(), strict=True):
         _write_bytes(tensor.data, flat)
 
 
@@ -105,7 +98,7 @@ def recover(
     own = step, [_other_state(holder) for holder in holders]
     pickled = pickle.dumps(own)
     if len(pickled) > _OTHER_BYTES:
-        raise Error(
+        raise Refused(
             f"besides the module's and the optimisers' tensors, the state has {len(pickled)} "
             f"bytes; the limit is {_OTHER_BYTES}"
         )

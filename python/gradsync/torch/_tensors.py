@@ -6,18 +6,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch._utils import _unflatten_dense_tensors
 
-from gradsync._group import Group
-from gradsync._native import DTYPES, Error, library
+from gradsync import Buffer, Dtype, Group, GroupFailed, Memory, Op, Refused
+from gradsync.torch._internals import wraps_other_tensors
 
-DTYPE_CODES = {
-    torch.float32: DTYPES["f32"],
-    torch.float16: DTYPES["f16"],
-    torch.bfloat16: DTYPES["bf16"],
-    torch.float64: DTYPES["f64"],
-    torch.int32: DTYPES["i32"],
-    torch.int64: DTYPES["i64"],
+DTYPES: dict[torch.dtype, Dtype] = {
+    torch.float32: "f32",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float64: "f64",
+    torch.int32: "i32",
+    torch.int64: "i64",
 }
 _BATCH_BYTES = 32 << 20
 
@@ -40,7 +39,7 @@ def refuse_capture(device: torch.device) -> None:
         return
     with torch.cuda.device(device):
         if torch.cuda.is_current_stream_capturing():
-            raise Error(
+            raise Refused(
                 "DataParallel cannot be captured in a CUDA graph, since a replay could not skip a "
                 "bad step; capture only its module, with torch.cuda.make_graphed_callables",
                 "UNSUPPORTED",
@@ -55,45 +54,69 @@ def await_current_stream(device: torch.device, group: Group) -> None:
     """
     stream, start = current_stream(device), time.monotonic()
     while stream is not None and not stream.query():
-        group._connection.check()
+        group.check()
         time.sleep(min(1e-3, (time.monotonic() - start) / 10))
 
 
-class _CudaGroup(Group):
-    _device: torch.device
+def fail(group: Group, error: BaseException) -> BaseException:
+    """Tells the other ranks, unless the group has failed already and may yet recover.
 
-    def all_reduce_scalars(self, values: Iterable[float], op: str = "average") -> list[float]:
+    Returns the error to raise. That is never a refusal, which would promise a working group.
+    """
+    try:
+        if group.status() == "OK":
+            group.abort(str(error) or type(error).__name__)
+    except Refused:  # the group is closed
+        return error
+    if not isinstance(error, Refused):
+        return error
+    return GroupFailed(str(error)).with_traceback(error.__traceback__)
+
+
+class _CudaGroup(Group):
+    """Its collectives on host memory come after the work on PyTorch's current stream."""
+
+    def _await_current_stream(self) -> None:
         try:
-            await_current_stream(self._device, self)
+            await_current_stream(torch.device("cuda", self.device), self)
         except BaseException as error:
-            self._connection.fail(error)
+            fail(self, error)
             raise
+
+    def all_reduce_scalars(self, values: Iterable[float], op: Op = "average") -> list[float]:
+        self._await_current_stream()
         return super().all_reduce_scalars(values, op)
+
+    def broadcast_host(self, data: Any, root: int = 0) -> None:
+        self._await_current_stream()
+        super().broadcast_host(data, root)
 
 
 def join(
     device: torch.device,
     place: tuple[bytes, int, int] | None,
     timeout_s: float | None,
-    **settings: Any,
+    min_workers: int | None = None,
 ) -> Group:
-    if device.type == "cpu":
-        return Group._on_current_device(place, "host", timeout_s, **settings)
-    if device.type != "cuda":
-        raise Error(f"gradsync serves CPU and CUDA tensors, not those on {device}", "UNSUPPORTED")
-    with torch.cuda.device(device):
-        group = _CudaGroup._on_current_device(place, "cuda", timeout_s, **settings)
-    group._device = device
-    return group
+    """`place` is an id, a rank and a size. Without it they come from the launcher."""
+    if device.type not in ("cpu", "cuda"):
+        raise Refused(f"gradsync serves CPU and CUDA tensors, not those on {device}", "UNSUPPORTED")
+    on_gpu = device.type == "cuda"
+    kind = _CudaGroup if on_gpu else Group
+    memory: Memory = "cuda" if on_gpu else "host"
+    with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
+        if place is None:
+            return kind(memory, timeout_s=timeout_s, min_workers=min_workers, keep_device=True)
+        return kind.from_id(*place, memory, timeout_s=timeout_s, min_workers=min_workers)
 
 
 def check_plain(name: str, tensor: torch.Tensor) -> None:
     """Refuses a tensor whose elements do not lie at its address."""
     if tensor.layout != torch.strided:
-        raise Error(f"{name} is sparse, which gradsync does not support", "UNSUPPORTED")
-    if tensor.is_quantized or hasattr(tensor, "__tensor_flatten__"):
+        raise Refused(f"{name} is sparse, which gradsync does not support", "UNSUPPORTED")
+    if tensor.is_quantized or wraps_other_tensors(tensor):
         kind = "quantized" if tensor.is_quantized else f"a {type(tensor).__name__}"
-        raise Error(f"{name} is {kind}, which gradsync does not support", "UNSUPPORTED")
+        raise Refused(f"{name} is {kind}, which gradsync does not support", "UNSUPPORTED")
 
 
 def _batches(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
@@ -120,11 +143,10 @@ def broadcast(group: Group, device: torch.device, tensors: Iterable[torch.Tensor
     for batch in _batches(tensors):
         refuse_capture(device)
         flat = torch.cat([tensor.flatten() for tensor in batch]).to(device)
-        group._call(
-            library.gradsync_broadcast, flat.data_ptr(), flat.nbytes, DTYPES["u8"], 0, stream
-        )
+        group.broadcast(Buffer(flat.data_ptr(), flat.nbytes, "u8", group.memory), stream=stream)
         # On a GPU a failed collective leaves anything in `flat`, which must not reach the model.
-        group._call(library.gradsync_wait)
+        group.wait()
         if group.rank > 0:
-            for tensor, part in zip(batch, _unflatten_dense_tensors(flat, batch), strict=True):
-                tensor.copy_(part)
+            parts = flat.split([tensor.numel() for tensor in batch])
+            for tensor, part in zip(batch, parts, strict=True):
+                tensor.copy_(part.view_as(tensor))

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradsync._group import Group
-from gradsync._native import Error, library
-from gradsync.torch._backward import after_backward
+from gradsync import Group, GroupFailed, Refused
+from gradsync.torch._internals import after_backward, backward_task
+from gradsync.torch._tensors import fail
 
 Task = Callable[[], None]
 
@@ -36,8 +36,7 @@ class HostWork(dist.Work):
             with torch.inference_mode():
                 task()
         except Exception as error:
-            self._group._connection.fail(error)
-            self._error = error
+            self._error = fail(self._group, error)
         # The future's callbacks run here, and may wait for this work.
         self._done.set()
         if self._error:
@@ -52,9 +51,9 @@ class HostWork(dist.Work):
             # A signal that another thread gets ends no wait, so the waits are short.
             while not self._done.wait(min(0.1, deadline - time.monotonic())):
                 if time.monotonic() >= deadline:
-                    raise Error(f"a collective was not complete after {seconds} s", "TIMEOUT")
+                    raise GroupFailed(f"a collective was not complete after {seconds} s", "TIMEOUT")
         except BaseException as error:
-            self._group._connection.fail(error)
+            fail(self._group, error)
             raise
         if self._error:
             raise self._error
@@ -76,7 +75,7 @@ class HostWork(dist.Work):
     def get_future(self) -> torch.futures.Future[Any]:
         # DDP waits for its futures in C++ when backward ends, where Ctrl-C is not seen and a
         # Python exception is garbled. This wait comes before that one.
-        if torch._C._current_graph_task_id() != -1:
+        if backward_task() != -1:
             after_backward(self.wait)
         return self._future
 
@@ -99,7 +98,7 @@ class HostLane:
 
     def submit(self, task: Task, tensors: list[torch.Tensor], outputs: list[torch.Tensor]) -> Any:
         if not self._thread.is_alive():
-            raise Error("the process group is closed, or belongs to the parent process", "ORDER")
+            raise Refused("the process group is closed, or belongs to the parent process", "ORDER")
         work = HostWork(self.group, task, outputs)
         self._queue.put(work)
         return work
@@ -124,12 +123,12 @@ class CudaWork(dist.Work):
         self._future.set_result(outputs)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._lane.group._connection.check()
+        self._lane.group.check()
         self._event.wait(torch.cuda.current_stream(self._lane.device))
         return True
 
     def is_completed(self) -> bool:
-        self._lane.group._connection.check()
+        self._lane.group.check()
         return bool(self._event.query())
 
     def result(self) -> list[torch.Tensor]:
@@ -164,7 +163,7 @@ class CudaLane:
                 raise
             # The host reads CPU tensors at once, so a failure must be known by then.
             if not all(tensor.is_cuda for tensor in tensors):
-                self.group._call(library.gradsync_wait)
+                self.group.wait()
             return CudaWork(self, outputs)
 
     def close(self) -> None:
