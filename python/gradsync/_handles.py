@@ -122,6 +122,7 @@ class Handle:
 
     def destroy(self) -> None:
         self._destroy(self.pointer)
+        self.pointer.value = None
         for arrays in self.kept:
             arrays.clear()
 

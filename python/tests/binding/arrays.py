@@ -31,6 +31,18 @@ class LikeCupyStream:
         self.ptr, self.device_id = stream.cuda_stream, DEVICE.index
 
 
+class Wrapper(torch.Tensor):
+    """Like a DTensor, this has a shape and a device, but its elements are elsewhere."""
+
+    @classmethod
+    def around(cls, tensor: torch.Tensor) -> Any:
+        return cls._make_wrapper_subclass(cls, tensor.shape, device=tensor.device)
+
+    @classmethod
+    def __torch_dispatch__(cls, *arguments: Any) -> Any:
+        return NotImplemented
+
+
 def case_every_dtype_of_pytorch() -> None:
     with join() as group:
         for name in ("float32", "float16", "bfloat16", "float64", "int32", "int64", "uint8"):
@@ -89,6 +101,7 @@ def case_arguments_that_would_be_misread() -> None:
             ("dtype torch.bool", matrix.bool()),
             ("sparse", matrix.cpu().to_sparse()),
             ("negated", torch.ones(1, dtype=torch.complex64).conj().imag),
+            ("no memory of its own", Wrapper.around(matrix)),
             ("on meta", matrix.to("meta")),
             (f"must be in {MEMORY} memory", elsewhere),
         ):

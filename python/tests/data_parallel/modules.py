@@ -36,6 +36,11 @@ def case_construction_and_state_dict() -> None:
         copy.deepcopy(model)
 
 
+def case_device_ids_moves_nested_inputs() -> None:
+    model = wrap(Custom(lambda m, inputs: m.first(inputs["x"][0])), device_ids=[DEVICE])
+    assert_close(model({"x": [batch(3, 4).cpu()]}), model.module.first(batch(3, 4)))
+
+
 def case_unused_parameters() -> None:
     model = wrap(Custom(lambda m, x, rank: m.second(m.first(x)) if rank else m.first(x)))
     check_steps(model, lambda m, rank: m(batch(3, 4, rank=rank), rank).sum())
