@@ -56,21 +56,39 @@ typedef struct gs_tiles {
 
 /* ---- moves.cu -------------------------------------------------------------------------------- */
 
+/* What a move reads. Flatten's input is the tensors, and unflatten's is the ranks' sum. */
+typedef enum gs_move_source {
+    GS_READ_INPUT,        /* whatever the sources' flags say */
+    GS_READ_CONTRIBUTION, /* flatten only: the input as the flags say, which the next two obey too
+                           */
+    GS_READ_PLUS_HELD,    /* the input plus `operand` */
+    GS_READ_OUTER_CHANGE  /* flatten only: `operand` minus the input, times `factor` */
+} gs_move_source;
+
+typedef enum gs_move_destination {
+    GS_WRITE_OUTPUT, /* flatten's is staging, and unflatten's is the tensors or their shards */
+    GS_WRITE_SUMS
+} gs_move_destination;
+
+typedef enum gs_move_scale {
+    GS_BY_FACTOR,
+    GS_BY_SCALING /* flatten applies gs_scale_before(), and unflatten gs_scale_after() */
+} gs_move_scale;
+
 /* A copy between tensors and staging, which may cast and scale. */
 typedef struct gs_move {
     gs_tiles tiles;
+    gs_move_source source;
+    gs_move_destination destination;
+    gs_move_scale scale;
     gradsync_dtype wire;
     char *staging;
     uint64_t part_bytes;
-    bool in_step;    /* the sources' flags apply */
-    bool by_scaling; /* scale as `scaling` says, not by `factor` */
     double factor;
     gs_scaling scaling;
-    char *hold_in;    /* NULL, or sums that receive the output in place of staging or the tensors */
-    const char *held; /* the accumulator, if it is to be added */
-                      /* For flatten. */
-    const char *outer_weights; /* with DiLoCo: the change from these is sent, times `factor` */
-
+    /* Both are laid out as the accumulator is. */
+    const char *operand;
+    char *sums;
     /* For unflatten. */
     gs_squares *squares;    /* receives the results' squares, or is NULL */
     const uint64_t *failed; /* NULL, or a word of device memory: if set, nothing is written */
@@ -79,8 +97,7 @@ typedef struct gs_move {
 
 /* Fills staging. Of the tensors that go in place it zeroes the stale, or fills in the shards. */
 cudaError_t gs_launch_flatten(const gs_move *move, cudaStream_t stream);
-/* Empties staging, and scales the tensors that went in place, into their shards if they have any.
- */
+/* Empties staging, and scales the tensors that went in place, into their shards if any. */
 cudaError_t gs_launch_unflatten(const gs_move *move, cudaStream_t stream);
 
 /* Adds arrays in order, and leaves the result in the `own` one. */

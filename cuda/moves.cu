@@ -26,7 +26,7 @@ GS_DEVICE Run in_staging(const gs_move &move, int part, const Place &place, unsi
 // Turns a tile of weights into DiLoCo's weighted changes.
 template <typename Sum>
 GS_DEVICE void find_changes(Tile<Sum> &tile, const gs_move &move, const Place &place, Format own) {
-    Tile<Sum> start = load<Sum>(place.in_accumulator(move.tiles, move.outer_weights, sizeof(Sum)));
+    Tile<Sum> start = load<Sum>(place.in_accumulator(move.tiles, move.operand, sizeof(Sum)));
     round_to(start, own);
 #pragma unroll
     for (unsigned i = 0; i < PER_LANE; i++)
@@ -36,27 +36,27 @@ GS_DEVICE void find_changes(Tile<Sum> &tile, const gs_move &move, const Place &p
 template <typename Sum, bool ACCUMULATES>
 GS_TILE_KERNEL(FLOAT_TILES<Sum> *(1 + ACCUMULATES))
 gradsync_flatten(const __grid_constant__ gs_move move) {
-    gs_scale scale = gs_multiplying_by(move.by_scaling ? 1 : move.factor);
+    gs_scale scale = gs_multiplying_by(move.scale == GS_BY_SCALING ? 1 : move.factor);
     // No other wire has to wait for the ranks' weights.
-    if (move.by_scaling && move.scaling.params.f16_wire)
+    if (move.scale == GS_BY_SCALING && move.scaling.params.f16_wire)
         scale = gs_scale_before(&move.scaling.params, total_weight(move.scaling), move.wire);
     bool copies = !ACCUMULATES && move.wire == move.tiles.dtype && gs_scale_is_identity(scale);
     Format own = format_of(move.tiles.dtype, copies), wire = format_of(move.wire, copies);
     int part = move.tiles.first_part + static_cast<int>(blockIdx.y);
     for_each_tile(move.tiles, part, [&](const Place &place) {
-        unsigned flags = move.in_step ? place.flags : 0;
-        bool holds = ACCUMULATES && move.hold_in,
+        unsigned flags = move.source == GS_READ_INPUT ? 0 : place.flags;
+        bool holds = ACCUMULATES && move.destination == GS_WRITE_SUMS,
              in_place = place.staged_at == GS_IN_PLACE && !holds;
         if (in_place && !(flags & GS_SOURCE_STALE) && !move.tiles.shards)
             return;
         Run values = place.in_shard_or_tensor(move.tiles, size_of<Sum>(own));
         Tile<Sum> tile = flags & GS_SOURCE_STALE ? Tile<Sum>{} : load<Sum>(values, own);
-        if (ACCUMULATES && move.held && !(flags & GS_SOURCE_UNUSED))
-            add(tile, load<Sum>(place.in_accumulator(move.tiles, move.held, sizeof(Sum))));
-        if (ACCUMULATES && move.outer_weights && !(flags & GS_SOURCE_STALE))
+        if (ACCUMULATES && move.source == GS_READ_PLUS_HELD && !(flags & GS_SOURCE_UNUSED))
+            add(tile, load<Sum>(place.in_accumulator(move.tiles, move.operand, sizeof(Sum))));
+        if (ACCUMULATES && move.source == GS_READ_OUTER_CHANGE && !(flags & GS_SOURCE_STALE))
             find_changes(tile, move, place, own);
         rescale(tile, gs_multiplying_by(scale.factor));
-        Run to = holds      ? place.in_accumulator(move.tiles, move.hold_in, sizeof(Sum))
+        Run to = holds      ? place.in_accumulator(move.tiles, move.sums, sizeof(Sum))
                  : in_place ? place.in_tensor(size_of<Sum>(own))
                             : in_staging(move, part, place, size_of<Sum>(wire));
         store(tile, to, wire);
@@ -71,13 +71,14 @@ gradsync_unflatten(const __grid_constant__ gs_move move) {
     if (move.failed && *move.failed)
         return;
     gs_scale scale = gs_multiplying_by(move.factor);
-    if (move.by_scaling)
+    if (move.scale == GS_BY_SCALING)
         scale = gs_scale_after(&move.scaling.params, total_weight(move.scaling), move.wire);
-    bool adds = ACCUMULATES && move.held;
+    bool adds = ACCUMULATES && move.source == GS_READ_PLUS_HELD;
+    bool holds = move.destination == GS_WRITE_SUMS;
     bool unchanged =
-        move.wire == move.tiles.dtype && !move.hold_in && !adds && gs_scale_is_identity(scale);
+        move.wire == move.tiles.dtype && !holds && !adds && gs_scale_is_identity(scale);
     bool copies = unchanged && !move.squares;
-    Format own = move.hold_in ? FORMAT_SUM : format_of(move.tiles.dtype, copies);
+    Format own = holds ? FORMAT_SUM : format_of(move.tiles.dtype, copies);
     Format wire = format_of(move.wire, copies);
     int part = move.tiles.first_part + static_cast<int>(blockIdx.y);
     if (move.squares)
@@ -91,10 +92,10 @@ gradsync_unflatten(const __grid_constant__ gs_move move) {
                                             : in_staging(move, part, place, size_of<Sum>(wire)),
                                    wire);
         if (adds)
-            add(tile, load<Sum>(place.in_accumulator(move.tiles, move.held, sizeof(Sum))));
+            add(tile, load<Sum>(place.in_accumulator(move.tiles, move.operand, sizeof(Sum))));
         rescale(tile, scale);
-        Run result = move.hold_in ? place.in_accumulator(move.tiles, move.hold_in, sizeof(Sum))
-                                  : place.in_shard_or_tensor(move.tiles, size_of<Sum>(own));
+        Run result = holds ? place.in_accumulator(move.tiles, move.sums, sizeof(Sum))
+                           : place.in_shard_or_tensor(move.tiles, size_of<Sum>(own));
         if (!is_there)
             store(tile, result, own);
         if (move.squares) {
@@ -183,17 +184,18 @@ cudaError_t gs_preload_moves(void) {
 }
 
 cudaError_t gs_launch_flatten(const gs_move *move, cudaStream_t stream) {
+    bool accumulates = move->source == GS_READ_PLUS_HELD || move->source == GS_READ_OUTER_CHANGE ||
+                       move->destination == GS_WRITE_SUMS;
     auto kernel = move->tiles.dtype == GRADSYNC_F64 ? gradsync_flatten<double, true>
-                  : move->held || move->hold_in || move->outer_weights
-                      ? gradsync_flatten<float, true>
-                      : gradsync_flatten<float, false>;
+                  : accumulates                     ? gradsync_flatten<float, true>
+                                                    : gradsync_flatten<float, false>;
     return launch(kernel, grid_for(move->tiles), BLOCK, stream, *move);
 }
 
 cudaError_t gs_launch_unflatten(const gs_move *move, cudaStream_t stream) {
     bool wide = move->tiles.dtype == GRADSYNC_F64;
     auto kernel = wide ? gradsync_unflatten<double, false> : gradsync_unflatten<float, false>;
-    if (move->held)
+    if (move->source == GS_READ_PLUS_HELD)
         kernel = wide ? gradsync_unflatten<double, true> : gradsync_unflatten<float, true>;
     return launch(kernel, grid_for(move->tiles), BLOCK, stream, *move);
 }

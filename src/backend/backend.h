@@ -107,12 +107,10 @@ typedef struct gs_step_args {
     bool skip;                  /* set before the first stage of finish */
     gs_logged_call model_entry; /* on the model_group; set before GS_STAGE_SUM_MODEL */
     gs_scale_params params;
-    bool weighted, captured, low_rank;
+    gs_dataflow flow; /* with GS_TO_HELD_SHARD, the step's stages are FLUSH and END */
+    bool weighted, captured;
     double weight;      /* this rank's, if weighted; the ranks' are added in rank order */
     unsigned all_flags; /* as if set on every source */
-    bool add_held;      /* the accumulator holds earlier steps' values */
-    /* The step only adds the ranks' sums to the held shards. Its stages are FLUSH and END. */
-    bool holds_shards;
     gs_counters before; /* to go back to, if the exchange fails on the device */
 } gs_step_args;
 

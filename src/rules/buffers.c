@@ -43,6 +43,7 @@ gs_buffers gs_buffers_of(const gs_layout *layout, const gs_staging_plan *staging
     size_t tensors = layout->num_tensors, q_bytes = layout->q_count * sizeof(float);
     size_t unused_counts = gs_unused_words(tensors) * sizeof(uint64_t);
     size_t outer_bytes = gs_layout_is_diloco(layout) ? layout->accumulator_bytes : 0;
+    size_t weights = staging ? gs_num_weights(&staging->flow, layout->ranks) : 0;
 #define ON_GPU(count) .bytes = staging ? (count) : 0
     gs_buffers buffers = {
         .of = {
@@ -64,7 +65,7 @@ gs_buffers gs_buffers_of(const gs_layout *layout, const gs_staging_plan *staging
             [GS_BUFFER_TENSORS] = {"a reducer", ON_GPU(tensors * sizeof(gs_tensor))},
             [GS_BUFFER_SOURCES] = {"a reducer", ON_GPU(gs_source_words(layout) * sizeof(uint64_t))},
             [GS_BUFFER_CHECKSUMS] = {"a reducer", ON_GPU(tensors * sizeof(uint64_t))},
-            [GS_BUFFER_WEIGHTS] = {"a reducer", ON_GPU(gs_num_weights(layout) * sizeof(double)),
+            [GS_BUFFER_WEIGHTS] = {"a reducer", ON_GPU(weights * sizeof(double)),
                                    .block = GS_BLOCK_UNTIL_REPLAN},
             [GS_BUFFER_SUMMARY] = {"a reducer", ON_GPU(sizeof(gs_step_summary) + unused_counts)},
             [GS_BUFFER_MODEL_SUMMARY] = {"a reducer", ON_GPU(layout->options.model_group

@@ -76,20 +76,19 @@ static inline size_t gs_buffers_bytes(const gs_buffers *buffers) {
            buffers->block_bytes[GS_BLOCK_UNTIL_REPLAN];
 }
 
-/* Where a backend's `hold` stores the tensors. DiLoCo holds no updates, and uses it to set the
- * outer weights. */
-static inline gs_buffer_id gs_hold_buffer(const gs_layout *layout) {
-    return gs_layout_is_diloco(layout) ? GS_BUFFER_OUTER_WEIGHTS : GS_BUFFER_ACCUMULATOR;
+/* The buffer that receives the results, if gs_ends_in_buffer(). */
+static inline gs_buffer_id gs_destination_buffer(const gs_dataflow *flow) {
+    return flow->destination == GS_TO_OUTER_WEIGHTS ? GS_BUFFER_OUTER_WEIGHTS
+                                                    : GS_BUFFER_ACCUMULATOR;
 }
 
 static inline size_t gs_source_words(const gs_layout *layout) {
     return layout->num_tensors * (layout->options.separate_shards ? 2 : 1);
 }
 
-/* With `ordered` every rank's weight is gathered, to be added in rank order. Else NCCL sums them.
- */
-static inline size_t gs_num_weights(const gs_layout *layout) {
-    return layout->options.ordered ? (size_t)layout->ranks : 1;
+/* The ranks' weights take the tensors' route: to be added in rank order, all are gathered. */
+static inline size_t gs_num_weights(const gs_dataflow *flow, int ranks) {
+    return flow->route == GS_ROUTE_RANK_ORDER ? (size_t)ranks : 1;
 }
 
 #endif

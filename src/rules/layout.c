@@ -7,6 +7,87 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* ---- The layout ------------------------------------------------------------------------------ */
+
+static bool shrinks(const gs_tensor *tensor, uint64_t low_rank) {
+    if (tensor->rows == 0)
+        return false;
+    uint64_t rows = tensor->rows, columns = tensor->count / rows;
+    /* cuBLAS takes its sizes as int. */
+    return rows <= INT_MAX && columns <= INT_MAX && (rows + columns) * low_rank < tensor->count;
+}
+
+static int by_shape_then_id(const void *left, const void *right, void *tensors) {
+    size_t a = *(const size_t *)left, b = *(const size_t *)right;
+    const gs_tensor *x = (const gs_tensor *)tensors + a, *y = (const gs_tensor *)tensors + b;
+    if (x->rows != y->rows)
+        return x->rows < y->rows ? -1 : 1;
+    if (x->count != y->count)
+        return x->count < y->count ? -1 : 1;
+    return (a > b) - (a < b);
+}
+
+size_t gs_accumulator_bytes_of(const gs_tensor *tensor) {
+    return gs_round_up(tensor->count * gs_dtype_size(gs_dtype_for_sums(tensor->dtype)), 16);
+}
+
+static void place_accumulator(gs_layout *layout, gs_tensor *tensor) {
+    tensor->accumulator_at = layout->accumulator_bytes;
+    gs_tensor held = {.count = gs_accumulator_count(layout, tensor), .dtype = tensor->dtype};
+    layout->accumulator_bytes += gs_accumulator_bytes_of(&held);
+}
+
+static gradsync_status place_matrices(gs_layout *layout) {
+    uint64_t low_rank = layout->options.low_rank;
+    size_t *ids = malloc((layout->num_tensors + 1) * sizeof *ids), count = 0;
+    if (!ids)
+        return gs_out_of_memory("the list of matrices");
+    for (size_t id = 0; id < layout->num_tensors; id++)
+        if (shrinks(&layout->tensors[id], low_rank))
+            ids[count++] = id;
+    qsort_r(ids, count, sizeof *ids, by_shape_then_id, layout->tensors);
+    for (size_t i = 0; i < count; i++) {
+        gs_tensor *tensor = &layout->tensors[ids[i]];
+        tensor->matrix = (gs_matrix){tensor->rows, tensor->count / tensor->rows, layout->p_count,
+                                     layout->q_count};
+        layout->p_count += tensor->matrix.rows * low_rank;
+        layout->q_count += tensor->matrix.columns * low_rank;
+        place_accumulator(layout, tensor);
+    }
+    free(ids);
+    return GRADSYNC_OK;
+}
+
+gradsync_status gs_layout_arrange(gs_layout *layout) {
+    layout->accumulator_bytes = layout->p_count = layout->q_count = 0;
+    if (layout->options.wire == GRADSYNC_WIRE_LOW_RANK)
+        return place_matrices(layout);
+    if (layout->options.hold_updates || gs_layout_is_diloco(layout))
+        for (size_t id = 0; id < layout->num_tensors; id++)
+            place_accumulator(layout, &layout->tensors[id]);
+    return GRADSYNC_OK;
+}
+
+size_t gs_shard_stride(size_t count, int ranks) {
+    return gs_divide_up(count, (uint64_t)ranks);
+}
+
+void gs_shard_range(size_t count, int rank, int ranks, size_t *offset, size_t *length) {
+    size_t stride = gs_shard_stride(count, ranks);
+    *offset = gs_min(count, stride * (size_t)rank);
+    *length = gs_min(stride, count - *offset);
+}
+
+size_t gs_own_shard_count(const gs_layout *layout, const gs_tensor *tensor) {
+    size_t offset, count;
+    gs_shard_range(tensor->count, layout->rank, layout->ranks, &offset, &count);
+    return count;
+}
+
+size_t gs_accumulator_count(const gs_layout *layout, const gs_tensor *tensor) {
+    return gs_layout_holds_shards(layout) ? gs_own_shard_count(layout, tensor) : tensor->count;
+}
+
 /* ---- Buckets --------------------------------------------------------------------------------- */
 
 /* Walking backwards meets each bucket first at the tensor that completes it. */
@@ -95,109 +176,4 @@ void gs_plan_destroy(gs_plan *plan) {
     free(plan->bucket_of);
     free(plan->members);
     *plan = (gs_plan){0};
-}
-
-/* ---- The layout ------------------------------------------------------------------------------ */
-
-static bool shrinks(const gs_tensor *tensor, uint64_t low_rank) {
-    if (tensor->rows == 0)
-        return false;
-    uint64_t rows = tensor->rows, columns = tensor->count / rows;
-    /* cuBLAS takes its sizes as int. */
-    return rows <= INT_MAX && columns <= INT_MAX && (rows + columns) * low_rank < tensor->count;
-}
-
-static int by_shape_then_id(const void *left, const void *right, void *tensors) {
-    size_t a = *(const size_t *)left, b = *(const size_t *)right;
-    const gs_tensor *x = (const gs_tensor *)tensors + a, *y = (const gs_tensor *)tensors + b;
-    if (x->rows != y->rows)
-        return x->rows < y->rows ? -1 : 1;
-    if (x->count != y->count)
-        return x->count < y->count ? -1 : 1;
-    return (a > b) - (a < b);
-}
-
-size_t gs_accumulator_bytes_of(const gs_tensor *tensor) {
-    return gs_round_up(tensor->count * gs_dtype_size(gs_dtype_for_sums(tensor->dtype)), 16);
-}
-
-static void place_accumulator(gs_layout *layout, gs_tensor *tensor) {
-    tensor->accumulator_at = layout->accumulator_bytes;
-    gs_tensor held = {.count = gs_accumulator_count(layout, tensor), .dtype = tensor->dtype};
-    layout->accumulator_bytes += gs_accumulator_bytes_of(&held);
-}
-
-static gradsync_status place_matrices(gs_layout *layout) {
-    uint64_t low_rank = layout->options.low_rank;
-    size_t *ids = malloc((layout->num_tensors + 1) * sizeof *ids), count = 0;
-    if (!ids)
-        return gs_out_of_memory("the list of matrices");
-    for (size_t id = 0; id < layout->num_tensors; id++)
-        if (shrinks(&layout->tensors[id], low_rank))
-            ids[count++] = id;
-    qsort_r(ids, count, sizeof *ids, by_shape_then_id, layout->tensors);
-    for (size_t i = 0; i < count; i++) {
-        gs_tensor *tensor = &layout->tensors[ids[i]];
-        tensor->matrix = (gs_matrix){tensor->rows, tensor->count / tensor->rows, layout->p_count,
-                                     layout->q_count};
-        layout->p_count += tensor->matrix.rows * low_rank;
-        layout->q_count += tensor->matrix.columns * low_rank;
-        place_accumulator(layout, tensor);
-    }
-    free(ids);
-    return GRADSYNC_OK;
-}
-
-gradsync_status gs_layout_arrange(gs_layout *layout) {
-    layout->accumulator_bytes = layout->p_count = layout->q_count = 0;
-    if (layout->options.wire == GRADSYNC_WIRE_LOW_RANK)
-        return place_matrices(layout);
-    if (layout->options.hold_updates || gs_layout_is_diloco(layout))
-        for (size_t id = 0; id < layout->num_tensors; id++)
-            place_accumulator(layout, &layout->tensors[id]);
-    return GRADSYNC_OK;
-}
-
-gradsync_dtype gs_layout_wire(const gs_layout *layout, gradsync_dtype dtype) {
-    gradsync_wire wire = layout->options.wire;
-    if (dtype == GRADSYNC_F64)
-        return dtype;
-    if (wire == GRADSYNC_WIRE_BF16)
-        return GRADSYNC_BF16;
-    if (wire == GRADSYNC_WIRE_F16)
-        return GRADSYNC_F16;
-    /* One rank without an accumulator adds nothing, so a wider type would change no bit. */
-    if (!layout->communicates && layout->accumulator_bytes == 0)
-        return dtype;
-    return wire == GRADSYNC_WIRE_F32 || dtype == GRADSYNC_F16 ? GRADSYNC_F32 : dtype;
-}
-
-size_t gs_shard_stride(size_t count, int ranks) {
-    return gs_divide_up(count, (uint64_t)ranks);
-}
-
-void gs_shard_range(size_t count, int rank, int ranks, size_t *offset, size_t *length) {
-    size_t stride = gs_shard_stride(count, ranks);
-    *offset = gs_min(count, stride * (size_t)rank);
-    *length = gs_min(stride, count - *offset);
-}
-
-size_t gs_own_shard_count(const gs_layout *layout, const gs_tensor *tensor) {
-    size_t offset, count;
-    gs_shard_range(tensor->count, layout->rank, layout->ranks, &offset, &count);
-    return count;
-}
-
-size_t gs_accumulator_count(const gs_layout *layout, const gs_tensor *tensor) {
-    return gs_layout_holds_shards(layout) ? gs_own_shard_count(layout, tensor) : tensor->count;
-}
-
-uint64_t gs_layout_payload_bytes(const gs_layout *layout, bool low_rank) {
-    uint64_t bytes = low_rank ? (layout->p_count + layout->q_count) * sizeof(float) : 0;
-    for (size_t id = 0; id < layout->num_tensors; id++) {
-        const gs_tensor *tensor = &layout->tensors[id];
-        if (!low_rank || !gs_is_low_rank(tensor))
-            bytes += tensor->count * gs_dtype_size(gs_layout_wire(layout, tensor->dtype));
-    }
-    return bytes;
 }

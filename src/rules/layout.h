@@ -8,9 +8,7 @@
 
 /* ---- Options --------------------------------------------------------------------------------- */
 
-/* A reducer's options: their defaults, and which of them combine. */
-
-/* `config` may be NULL, older or newer. */
+/* Checks the options and fills in the defaults. `config` may be NULL, older or newer. */
 gradsync_status gs_options_resolve(const gradsync_reducer_config *config, int ranks, int machines,
                                    gradsync_reducer_config *options);
 
@@ -27,8 +25,6 @@ void gs_options_describe(const gradsync_reducer_config *options, size_t index, c
                          size_t capacity);
 
 /* ---- The layout ------------------------------------------------------------------------------ */
-
-/* What all ranks agreed on at commit: a reducer's options and tensors, without addresses. */
 
 /* A tensor that is sent at low rank, as P (rows x low_rank) times the transpose of Q (columns x
  * low_rank). The factors are F32, stored one column after another. */
@@ -49,6 +45,7 @@ typedef struct gs_tensor {
     gs_matrix matrix;
 } gs_tensor;
 
+/* What all ranks agreed on at commit: a reducer's options and tensors, without addresses. */
 typedef struct gs_layout {
     gradsync_reducer_config options; /* with the defaults filled in */
     int rank, ranks;
@@ -70,9 +67,6 @@ gradsync_status gs_layout_arrange(gs_layout *layout);
 /* The bytes that a tensor takes in the accumulator, if it has a place there, with padding. */
 size_t gs_accumulator_bytes_of(const gs_tensor *tensor);
 
-/* The type in which tensors of `dtype` are sent and summed. */
-gradsync_dtype gs_layout_wire(const gs_layout *layout, gradsync_dtype dtype);
-
 /* The most elements in one rank's shard. */
 size_t gs_shard_stride(size_t count, int ranks);
 /* The run that `rank` really has, which may be short or empty. */
@@ -80,9 +74,6 @@ void gs_shard_range(size_t count, int rank, int ranks, size_t *offset, size_t *l
 /* The elements of this rank's shard, and of the tensor's part of the accumulator. */
 size_t gs_own_shard_count(const gs_layout *layout, const gs_tensor *tensor);
 size_t gs_accumulator_count(const gs_layout *layout, const gs_tensor *tensor);
-
-/* Bytes of tensor data that one exchange hands to the network. */
-uint64_t gs_layout_payload_bytes(const gs_layout *layout, bool low_rank);
 
 static inline size_t gs_tensor_bytes(const gs_tensor *tensor) {
     return tensor->count * gs_dtype_size(tensor->dtype);
@@ -113,11 +104,6 @@ static inline bool gs_layout_expects_gathers(const gs_layout *layout) {
     return layout->options.sharded || layout->last_section > 0;
 }
 
-/* The type in which an exchange stores the result for a tensor of `dtype`. */
-static inline gradsync_dtype gs_layout_result_type(const gs_layout *layout, gradsync_dtype dtype) {
-    return gs_layout_is_diloco(layout) ? gs_dtype_for_sums(dtype) : dtype;
-}
-
 static inline bool gs_layout_has_verdict(const gs_layout *layout) {
     return layout->options.measure_norm || layout->options.defer_scale;
 }
@@ -130,8 +116,6 @@ static inline bool gs_layout_stages_all(const gs_layout *layout) {
 
 /* ---- Buckets --------------------------------------------------------------------------------- */
 
-/* Which tensors share a bucket, and the order in which buckets leave. */
-
 typedef struct gs_bucket {
     const size_t *tensors; /* ids */
     size_t num_tensors;
@@ -140,6 +124,7 @@ typedef struct gs_bucket {
     uint32_t section; /* of all its tensors */
 } gs_bucket;
 
+/* Which tensors share a bucket, and the order in which buckets leave. */
 typedef struct gs_plan {
     gs_bucket *buckets;
     size_t num_buckets;

@@ -17,6 +17,7 @@ enum {
 typedef struct builder {
     const gs_layout *layout;
     const gs_plan *plan;
+    const gs_dataflow *flow;
     gs_staging_plan *result;
     gs_transfer_kind kind;
     gs_transfer transfer; /* the one being filled */
@@ -44,7 +45,7 @@ static bool is_included(const builder *b, const gs_tensor *tensor) {
         return false;
     switch (b->kind) {
     case GS_TRANSFER_VECTORS:
-        return b->layout->q_count > 0 && !gs_is_low_rank(tensor);
+        return b->flow->low_rank && !gs_is_low_rank(tensor);
     case GS_TRANSFER_MATRICES:
         return gs_is_low_rank(tensor);
     case GS_TRANSFER_BROADCAST:
@@ -54,51 +55,51 @@ static bool is_included(const builder *b, const gs_tensor *tensor) {
     }
 }
 
+/* Whether what is sent differs from the tensor's bytes, or is sent from a slot in any case. */
+static bool reduction_needs_slot(const gs_dataflow *flow, gradsync_dtype dtype) {
+    return flow->source != GS_FROM_TENSOR || flow->scaling == GS_SCALED_BEFORE_AND_AFTER ||
+           flow->of[dtype].wire.type != dtype || flow->route == GS_ROUTE_RANK_ORDER;
+}
+
 static placement placement_of(const builder *b, const gs_tensor *tensor) {
-    const gradsync_reducer_config *options = &b->layout->options;
     if (!is_included(b, tensor))
         return NOT_INCLUDED;
     if (!uses_ring(b->kind))
         return b->kind == GS_TRANSFER_PACKED ? STAGED : IN_PLACE;
-    bool adds_held = options->hold_updates && !options->separate_shards;
-    bool converted = b->transfer.wire != tensor->dtype || adds_held ||
-                     gs_layout_is_diloco(b->layout) || options->wire == GRADSYNC_WIRE_F16;
-    if (reduces(b->kind) && converted)
+    if (reduces(b->kind) && reduction_needs_slot(b->flow, tensor->dtype))
         return STAGED;
     if (!b->layout->communicates)
         return IN_PLACE;
-    if ((reduces(b->kind) && options->ordered) || gs_layout_stages_all(b->layout) ||
-        tensor->count % (size_t)b->transfer.parts != 0)
+    if (gs_layout_stages_all(b->layout) || tensor->count % (size_t)b->transfer.parts != 0)
         return STAGED;
-    return gs_tensor_bytes(tensor) < options->in_place_bytes ? STAGED_FOR_SIZE : IN_PLACE;
+    return gs_tensor_bytes(tensor) < b->layout->options.in_place_bytes ? STAGED_FOR_SIZE : IN_PLACE;
 }
 
 /* ---- Filling transfers ----------------------------------------------------------------------- */
 
 static void open_transfer(builder *b, gradsync_dtype dtype, size_t first_bucket) {
-    const gs_layout *layout = b->layout;
     bool by_shard = b->kind == GS_TRANSFER_GATHER ||
-                    (layout->options.sharded && (reduces(b->kind) || b->kind == GS_TRANSFER_ALL));
-    b->transfer = (gs_transfer){.first_segment = b->result->num_segments,
-                                .first_bucket = first_bucket,
-                                .dtype = dtype,
-                                .wire = reduces(b->kind) ? gs_layout_wire(layout, dtype) : dtype,
-                                .parts = by_shard ? layout->ranks : 1};
+                    (gs_ends_in_shard(b->flow) && (reduces(b->kind) || b->kind == GS_TRANSFER_ALL));
+    b->transfer =
+        (gs_transfer){.first_segment = b->result->num_segments,
+                      .first_bucket = first_bucket,
+                      .dtype = dtype,
+                      .wire = reduces(b->kind) ? b->flow->of[dtype].wire : gs_wire_of_type(dtype),
+                      .parts = by_shard ? b->layout->ranks : 1};
 }
 
 static size_t slot_bytes_needed(const builder *b) {
-    const gs_layout *layout = b->layout;
-    if (!reduces(b->kind) || !layout->options.ordered || !layout->communicates)
+    if (!reduces(b->kind) || b->flow->route != GS_ROUTE_RANK_ORDER)
         return b->transfer.part_bytes * (size_t)b->transfer.parts;
     /* The other ranks' copies of this rank's share arrive behind what is sent. */
-    return 2 * gs_transfer_share_bytes(&b->transfer, layout->ranks) * (size_t)layout->ranks;
+    return 2 * gs_transfer_share_bytes(&b->transfer, b->layout->ranks) * (size_t)b->layout->ranks;
 }
 
 static void assign_slot(builder *b) {
     gs_staging_plan *result = b->result;
     /* A sharded transfer copies only 1 / ranks of its bytes at one end, so that stage needs no slot
      * of its own. */
-    size_t max_slots = GS_MAX_SLOTS - b->layout->options.sharded;
+    size_t max_slots = GS_MAX_SLOTS - gs_ends_in_shard(b->flow);
     b->transfer.slot = b->staged_transfers++ % max_slots;
     result->slots = gs_max(result->slots, b->transfer.slot + 1);
     result->slot_bytes =
@@ -130,7 +131,7 @@ static void add_segment(builder *b, size_t id, size_t offset, size_t count, bool
     if (staged) {
         transfer->num_staged++;
         transfer->staged_tiles = transfer->tiles;
-        transfer->part_bytes += gs_round_up(count * gs_dtype_size(transfer->wire),
+        transfer->part_bytes += gs_round_up(gs_wire_bytes(transfer->wire, count),
                                             b->kind == GS_TRANSFER_PACKED ? 1 : VECTOR_BYTES);
     }
 }
@@ -140,7 +141,7 @@ static size_t longest_run(const builder *b, const gs_tensor *tensor) {
     size_t limit = gs_max(b->layout->options.bucket_bytes, MIN_CUT_BYTES);
     if (b->kind == GS_TRANSFER_PACKED || gs_tensor_bytes(tensor) <= limit)
         return SIZE_MAX;
-    size_t elements = limit / gs_dtype_size(b->transfer.wire) / (size_t)b->transfer.parts;
+    size_t elements = limit / b->transfer.wire.bytes / (size_t)b->transfer.parts;
     return gs_max(elements / GS_TILE, 1) * GS_TILE;
 }
 
@@ -182,7 +183,7 @@ static bool waits_for_next(const builder *b, size_t index, const contents *held)
     if (!uses_ring(b->kind) || index + 1 == b->plan->num_buckets ||
         b->plan->buckets[index + 1].dtype != b->transfer.dtype || held->bytes >= limit / 3 * 2)
         return false;
-    if (b->layout->options.separate_shards ||
+    if (gs_ends_in_separate_shard(b->flow) ||
         b->plan->buckets[index + 1].section != b->plan->buckets[index].section)
         return false;
     contents next = {0};
@@ -239,7 +240,7 @@ static size_t *row_of(const gs_staging_plan *staging, gs_transfer_kind kind) {
 static void build(const gs_layout *layout, const gs_plan *plan, gs_staging_plan *result) {
     result->num_segments = result->num_transfers = 0;
     for (gs_transfer_kind kind = 0; kind < GS_TRANSFER_KINDS; kind++) {
-        builder b = {.layout = layout, .plan = plan, .result = result, .kind = kind};
+        builder b = {layout, plan, &result->flow, .result = result, .kind = kind};
         size_t *row = row_of(result, kind);
         row[0] = result->num_transfers;
         if (kind == GS_TRANSFER_ALL)
@@ -252,7 +253,7 @@ static void build(const gs_layout *layout, const gs_plan *plan, gs_staging_plan 
 
 gradsync_status gs_staging_plan_create(const gs_layout *layout, const gs_plan *plan,
                                        gs_staging_plan *staging) {
-    *staging = (gs_staging_plan){.num_buckets = plan->num_buckets};
+    *staging = (gs_staging_plan){gs_planned_dataflow(layout), .num_buckets = plan->num_buckets};
     staging->first_transfer = calloc((plan->num_buckets + 1) * GS_TRANSFER_KINDS, sizeof(size_t));
     if (staging->first_transfer) {
         build(layout, plan, staging);

@@ -4,7 +4,7 @@
 #ifndef GRADSYNC_RULES_STAGING_H
 #define GRADSYNC_RULES_STAGING_H
 
-#include "rules/layout.h"
+#include "rules/dataflow.h"
 
 #define GS_IN_PLACE UINT64_MAX
 
@@ -27,7 +27,8 @@ typedef struct gs_transfer {
     size_t first_segment, num_segments, num_staged;
     size_t first_bucket, last_bucket; /* it leaves when the last is complete */
     uint32_t tiles, staged_tiles;
-    gradsync_dtype dtype, wire;
+    gradsync_dtype dtype;
+    gs_wire wire;
     int parts;         /* one per rank if it is laid out by shard, else 1 */
     size_t part_bytes; /* of staging */
     size_t slot;       /* in the staging ring, if it has staged segments */
@@ -45,6 +46,7 @@ typedef enum gs_transfer_kind {
 } gs_transfer_kind;
 
 typedef struct gs_staging_plan {
+    gs_dataflow flow; /* from gs_planned_dataflow() */
     gs_segment *segments;
     gs_transfer *transfers; /* by kind, then in the order in which they leave */
     size_t num_segments, num_transfers, num_buckets;
@@ -71,7 +73,7 @@ gs_transfers gs_transfers_holding(const gs_staging_plan *staging, gs_transfer_ki
                                   gs_index_range buckets);
 gs_transfers gs_all_transfers(const gs_staging_plan *staging, gs_transfer_kind kind);
 
-/* With `ordered`, each rank adds up this many bytes of a transfer's staging. */
+/* In rank order, each rank adds up this many bytes of a transfer's staging. */
 size_t gs_transfer_share_bytes(const gs_transfer *transfer, int ranks);
 
 #endif

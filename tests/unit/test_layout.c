@@ -1,27 +1,5 @@
 #include "fixture.h"
-
-static gradsync_dtype wire_of(gradsync_wire wire, int ranks, gradsync_dtype dtype) {
-    gs_layout layout = layout_of((gradsync_reducer_config){.wire = wire}, ranks, NULL, 0);
-    return gs_layout_wire(&layout, dtype);
-}
-
-Test(layout, picks_the_wire_type) {
-    /* For tensors of F32, F16, BF16 and F64. */
-    static const gradsync_dtype wanted[][GS_FLOAT_DTYPES] = {
-        [GRADSYNC_WIRE_AUTO] = {GRADSYNC_F32, GRADSYNC_F32, GRADSYNC_BF16, GRADSYNC_F64},
-        [GRADSYNC_WIRE_F32] = {GRADSYNC_F32, GRADSYNC_F32, GRADSYNC_F32, GRADSYNC_F64},
-        [GRADSYNC_WIRE_BF16] = {GRADSYNC_BF16, GRADSYNC_BF16, GRADSYNC_BF16, GRADSYNC_F64},
-        [GRADSYNC_WIRE_F16] = {GRADSYNC_F16, GRADSYNC_F16, GRADSYNC_F16, GRADSYNC_F64}};
-    for (gradsync_wire wire = 0; wire < COUNT(wanted); wire++)
-        for (gradsync_dtype dtype = 0; gs_dtype_is_float(dtype); dtype++)
-            cr_assert_eq(wire_of(wire, 2, dtype), wanted[wire][dtype], "%d, %d", wire, dtype);
-}
-
-Test(layout, on_one_rank_narrows_but_does_not_widen) {
-    cr_assert_eq(wire_of(GRADSYNC_WIRE_AUTO, 1, GRADSYNC_F16), GRADSYNC_F16);
-    cr_assert_eq(wire_of(GRADSYNC_WIRE_F32, 1, GRADSYNC_BF16), GRADSYNC_BF16);
-    cr_assert_eq(wire_of(GRADSYNC_WIRE_BF16, 1, GRADSYNC_F32), GRADSYNC_BF16);
-}
+#include "rules/dataflow.h"
 
 Test(layout, cuts_shards_into_equal_runs_of_which_the_last_may_be_short_or_empty) {
     static const size_t wanted[4][2] = {{0, 2}, {2, 2}, {4, 1}, {5, 0}};

@@ -151,9 +151,9 @@ static void check_segments(const gs_layout *layout, const gs_segment *segments,
         cr_assert_eq(segment->staged_at,
                      i < transfer->num_staged ? gs_round_up(staged_end, alignment) : GS_IN_PLACE);
         if (i < transfer->num_staged)
-            staged_end = segment->staged_at + segment->count * gs_dtype_size(transfer->wire);
+            staged_end = segment->staged_at + segment->count * gs_dtype_size(transfer->wire.type);
         else
-            cr_assert_eq(transfer->wire, transfer->dtype);
+            cr_assert_eq(transfer->wire.type, transfer->dtype);
         cr_assert(i + 1 != transfer->num_staged || transfer->staged_tiles == tiles);
     }
     cr_assert(transfer->tiles == tiles &&

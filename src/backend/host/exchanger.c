@@ -118,6 +118,8 @@ static gs_span distributed_tensor(const void *list, size_t index) {
 }
 
 static void copy_shard_in(const gs_workload *work, size_t id) {
+    if (!work->sources[id].shard)
+        return;
     const gs_tensor *tensor = &work->layout->tensors[id];
     size_t size = gs_dtype_size(tensor->dtype), offset, count;
     gs_shard_range(tensor->count, work->layout->rank, work->layout->ranks, &offset, &count);
@@ -129,15 +131,15 @@ static void copy_shard_in(const gs_workload *work, size_t id) {
 static gradsync_status distribute_bucket(void *exchanger, const gs_logged_call *entry,
                                          size_t bucket) {
     gs_host_exchanger *self = exchanger;
-    const gs_layout *layout = self->work.layout;
+    gs_index_range ids = gs_tensors_of_call(self->work.layout, &entry->call);
     bool gathers = entry->call.kind != GS_CALL_REDUCER_BROADCAST;
     gs_members members;
     gs_host_transfer transfer =
         gs_host_bucket_transfer(self, bucket, entry, distributed_tensor, &members);
     transfer.pattern = gathers ? GS_ALL_GATHER : GS_BROADCAST;
     transfer.root = entry->call.root;
-    for (size_t i = 0; gathers && layout->options.separate_shards && i < transfer.num_spans; i++)
-        if (gs_range_contains(gs_tensors_of_call(layout, &entry->call), members.ids[i]))
+    for (size_t i = 0; gathers && i < transfer.num_spans; i++)
+        if (gs_range_contains(ids, members.ids[i]))
             copy_shard_in(&self->work, members.ids[i]);
     return gs_host_transfer_run(&self->group->channel, &transfer);
 }

@@ -21,8 +21,6 @@ gradsync_status gs_direct_run(gs_channel *channel, const gs_host_transfer *trans
 
 /* ---- The exchanger --------------------------------------------------------------------------- */
 
-/* One rank's part of a reducer on the host. */
-
 typedef struct gs_host_exchanger {
     gs_exchanger base;
     gs_host_group *group;
@@ -99,19 +97,9 @@ gradsync_status gs_low_rank_measure(gs_host_exchanger *exchanger);
 /* Once the step is known to be applied: stores the results and what the next step needs. */
 void gs_low_rank_apply(const gs_host_exchanger *exchanger);
 
-/* ---- DiLoCo ---------------------------------------------------------------------------------- */
-
-/* DiLoCo on the host, as rules/arithmetic.h defines it. */
-
-/* Stores this rank's weighted changes of a tensor in the accumulator, to be reduced there. */
-void gs_host_find_changes(const gs_host_exchanger *self, size_t id);
-/* Implements GS_STAGE_OUTER_STEP. */
-void gs_host_outer_step(const gs_host_exchanger *self);
-
 /* ---- Steps ----------------------------------------------------------------------------------- */
 
-/* The operations of gs_backend_ops that make a step. */
-
+/* These implement the operations of gs_backend_ops that have the same names. */
 gradsync_status gs_host_begin(gs_exchanger *exchanger, const gs_step_args *step);
 gradsync_status gs_host_send(gs_exchanger *exchanger, size_t bucket, bool finishing);
 gradsync_status gs_host_run_stage(gs_exchanger *exchanger, gs_stage stage, gradsync_stream stream);

@@ -179,6 +179,7 @@ typedef struct gs_conversion {
     size_t size, wire_size, held_size; /* of an element */
     size_t result_size; /* that of `size`, unless the sums are stored in the held shards */
     bool sends_as_is;   /* sending neither casts nor scales */
+    bool sum_is_result; /* as in gs_flow_types */
 } gs_conversion;
 
 gs_conversion gs_conversion_of(const gs_kernels *kernels, gradsync_op op, gradsync_dtype dtype,

@@ -15,11 +15,8 @@ gs_conversion gs_conversion_of(const gs_kernels *kernels, gradsync_op op, gradsy
                            .result_size = gs_dtype_size(dtype),
                            .wire_size = gs_dtype_size(wire),
                            .held_size = gs_dtype_size(gs_dtype_for_sums(dtype)),
-                           .sends_as_is = dtype == wire && gs_scale_is_identity(before)};
-}
-
-static bool wire_is_tensor_type(const gs_conversion *conversion) {
-    return conversion->send.from == conversion->send.to;
+                           .sends_as_is = dtype == wire && gs_scale_is_identity(before),
+                           .sum_is_result = dtype == wire};
 }
 
 /* Sends the accumulator of a span that has no values. Zeros are still added, because that turns an
@@ -47,7 +44,7 @@ void gs_span_send(const gs_conversion *conversion, const gs_span *span, void *wi
 
 void gs_span_receive(const gs_conversion *conversion, const gs_span *span, const void *wire,
                      bool will_write_source) {
-    if (wire_is_tensor_type(conversion)) {
+    if (conversion->sum_is_result) {
         conversion->kernels->copy(span->data, wire, span->count * conversion->size,
                                   will_write_source);
         return;
@@ -71,11 +68,6 @@ void gs_span_measure(const gs_conversion *conversion, const gs_span *span, gs_sq
     }
 }
 
-static bool sums_into_result(const gs_conversion *conversion, const gs_span *span) {
-    return gs_sums_floats(conversion) && conversion->receive.from == conversion->receive.to &&
-           !span->held_shard;
-}
-
 /* `scratch` may hold this rank's term. */
 static void combine(const gs_conversion *conversion, const gs_span *chunk, const gs_terms *terms,
                     void *shared, void *scratch) {
@@ -84,7 +76,7 @@ static void combine(const gs_conversion *conversion, const gs_span *chunk, const
         gs_combine(terms, conversion->op, chunk->data, chunk->count);
         if (shared)
             conversion->kernels->copy(shared, chunk->data, chunk->count * conversion->size, false);
-    } else if (sums_into_result(conversion, chunk)) {
+    } else if (conversion->sum_is_result) {
         gs_results results = {(void *[]){result_of(chunk), shared}, shared ? 2 : 1};
         conversion->kernels->sum(terms, &conversion->receive.scale, NULL, &results, chunk->count);
     } else {
@@ -119,7 +111,7 @@ void gs_span_reduce(const gs_conversion *conversion, const gs_span *span,
         return;
     /* A plain sum is fastest in one piece, in which the kernel can follow several streams. */
     bool only_sums = !inputs->squares && gs_span_is_sent_as_is(conversion, span) &&
-                     sums_into_result(conversion, span);
+                     gs_sums_floats(conversion) && conversion->sum_is_result;
     size_t step = only_sums ? span->count : CHUNK;
     for (size_t first = 0; first < span->count; first += step) {
         gs_span chunk = gs_span_part(conversion, *span, first, gs_min(step, span->count - first));

@@ -1,4 +1,6 @@
-/* A step on the host. */
+/* A step on the host. The worker thread exchanges the buckets that are sent while backward runs,
+ * and the calling thread exchanges the rest when it has to wait. Both make the same transfers, so
+ * ranks need not agree on which thread does what. */
 #include "backend/host/exchanger.h"
 #include "backend/host/kernels/kernels.h"
 #include "base/dtype.h"
@@ -49,7 +51,8 @@ static void convert(const gs_host_exchanger *self, gradsync_dtype to_type, void 
     self->group->kernels->convert(&cast, to, from, NULL, count);
 }
 
-void gs_host_find_changes(const gs_host_exchanger *self, size_t id) {
+/* Stores this rank's weighted changes of a tensor in the accumulator, to be reduced there. */
+static void find_changes(const gs_host_exchanger *self, size_t id) {
     double factor = self->step->weighted ? self->step->weight : 1;
     for (size_t first = 0; first < self->work.layout->tensors[id].count; first += GS_TILE) {
         tile part = tile_at(self, id, first);
@@ -77,7 +80,7 @@ static void step_tile(const gs_host_exchanger *self, tile part) {
         TAKE_STEP(float, part, part.count, &self->step->params)
 }
 
-void gs_host_outer_step(const gs_host_exchanger *self) {
+static void take_outer_step(const gs_host_exchanger *self) {
     const gs_layout *layout = self->work.layout;
     for (size_t id = 0; id < layout->num_tensors; id++)
         for (size_t first = 0; first < layout->tensors[id].count; first += GS_TILE) {
@@ -88,58 +91,77 @@ void gs_host_outer_step(const gs_host_exchanger *self) {
         }
 }
 
-/* ---- Steps ----------------------------------------------------------------------------------- */
+/* ---- Spans and conversions ------------------------------------------------------------------- */
 
-/* The worker thread exchanges the buckets that are sent while backward runs, and the calling thread
- * exchanges the rest when it has to wait. Both make the same transfers, so ranks need not agree on
- * which thread does what. */
+/* A tensor's part of a buffer that is laid out as the accumulator is. */
+static char *part_of(const gs_host_exchanger *self, gs_buffer_id buffer, size_t id) {
+    char *start = gs_buffer_address(&self->base, buffer);
+    return start ? start + self->work.layout->tensors[id].accumulator_at : NULL;
+}
 
 static gs_span contribution(const gs_host_exchanger *self, const gs_step_args *step, size_t id) {
     const gs_tensor *tensor = &self->work.layout->tensors[id];
     unsigned flags = gs_flags_of(self, step, id);
-    const char *accumulator = gs_buffer_address(&self->base, GS_BUFFER_ACCUMULATOR);
-    bool has_held = step->add_held && accumulator && !(flags & GS_SOURCE_UNUSED);
-    return (gs_span){.data = self->work.sources[id].data,
-                     .held = has_held ? accumulator + tensor->accumulator_at : NULL,
-                     .count = step->low_rank && gs_is_low_rank(tensor) ? 0 : tensor->count,
-                     .no_values = flags & GS_SOURCE_STALE,
-                     .excluded_from_norm = tensor->excluded_from_norm};
-}
-
-/* With separate shards, the held updates are added to the ranks' sum, not to this rank's term. */
-static gs_span into_shard(const gs_host_exchanger *self, gs_span span, size_t id) {
-    char *accumulator = gs_buffer_address(&self->base, GS_BUFFER_ACCUMULATOR);
-    char *held = accumulator ? accumulator + self->work.layout->tensors[id].accumulator_at : NULL;
-    span.held = NULL;
-    span.held_shard = self->step->add_held ? held : NULL;
-    span.shard = self->step->holds_shards ? held : self->work.sources[id].shard;
+    gs_span span = {.data = self->work.sources[id].data,
+                    .count = step->flow.low_rank && gs_is_low_rank(tensor) ? 0 : tensor->count,
+                    .no_values = flags & GS_SOURCE_STALE,
+                    .excluded_from_norm = tensor->excluded_from_norm};
+    switch (step->flow.source) {
+    case GS_FROM_TENSOR:
+        break;
+    case GS_FROM_TENSOR_PLUS_HELD:
+        span.held = flags & GS_SOURCE_UNUSED ? NULL : part_of(self, GS_BUFFER_ACCUMULATOR, id);
+        break;
+    case GS_FROM_OUTER_CHANGE: /* find_changes() puts it there, and the result replaces it */
+        span.data = part_of(self, GS_BUFFER_ACCUMULATOR, id);
+        break;
+    }
     return span;
 }
 
-static gs_span member_contribution(const void *list, size_t index) {
+static gs_span member_span(const void *list, size_t index) {
     const gs_members *members = list;
     const gs_host_exchanger *self = members->exchanger;
-    const gs_tensor *tensor = &self->work.layout->tensors[members->ids[index]];
-    gs_span span = contribution(self, self->step, members->ids[index]);
-    if (self->work.layout->options.separate_shards)
-        return into_shard(self, span, members->ids[index]);
-    if (!gs_layout_is_diloco(self->work.layout))
-        span.window = gs_window_of(self, members->ids[index]);
-    if (gs_layout_is_diloco(self->work.layout) && span.count > 0)
-        span.data =
-            (char *)gs_buffer_address(&self->base, GS_BUFFER_ACCUMULATOR) + tensor->accumulator_at;
+    const gs_dataflow *flow = &self->step->flow;
+    size_t id = members->ids[index];
+    gs_span span = contribution(self, self->step, id);
+    if (flow->adds_held_shard)
+        span.held_shard = part_of(self, GS_BUFFER_ACCUMULATOR, id);
+    if (flow->destination == GS_TO_TENSOR || flow->destination == GS_TO_SHARD_IN_TENSOR)
+        span.window = gs_window_of(self, id);
+    else if (flow->destination == GS_TO_SEPARATE_SHARD)
+        span.shard = self->work.sources[id].shard;
+    else if (flow->destination == GS_TO_HELD_SHARD)
+        span.shard = part_of(self, GS_BUFFER_ACCUMULATOR, id);
     return span;
 }
+
+static gs_conversion conversion_for(const gs_host_exchanger *self, const gs_step_args *step,
+                                    gradsync_dtype dtype) {
+    const gs_flow_types *types = &step->flow.of[dtype];
+    gs_scale before = gs_multiplying_by(1), after = before;
+    if (step->flow.scaling != GS_UNSCALED) {
+        before = gs_scale_before(&step->params, self->weight, types->wire.type);
+        after = gs_scale_after(&step->params, self->weight, types->wire.type);
+    }
+    gradsync_dtype from = step->flow.source == GS_FROM_OUTER_CHANGE ? types->wire.sum_type : dtype;
+    gs_conversion conversion =
+        gs_conversion_of(self->group->kernels, GRADSYNC_SUM, from, types->wire.type, before, after);
+    conversion.receive.to = types->result;
+    conversion.result_size = gs_dtype_size(types->result);
+    conversion.sum_is_result = types->sum_is_result;
+    return conversion;
+}
+
+/* ---- Exchanging buckets ---------------------------------------------------------------------- */
 
 static double elapsed(const gs_host_exchanger *self) {
     return gs_now() - self->began;
 }
 
-/* ---- Exchanging buckets ---------------------------------------------------------------------- */
-
 static gradsync_status sum_weights(gs_host_exchanger *self) {
     self->weight = self->step->weighted ? self->step->weight : self->work.layout->ranks;
-    if (!self->step->weighted || self->step->holds_shards)
+    if (!self->step->weighted || self->step->flow.scaling == GS_UNSCALED)
         return GRADSYNC_OK;
     return gs_host_agree(self->group, &self->step->entry, GRADSYNC_SUM, &self->weight, 1,
                          GRADSYNC_F64);
@@ -147,37 +169,25 @@ static gradsync_status sum_weights(gs_host_exchanger *self) {
 
 static gs_host_transfer reducing_transfer(const gs_host_exchanger *self, size_t bucket,
                                           gs_members *members) {
-    const gs_layout *layout = self->work.layout;
-    const gs_scale_params *params = &self->step->params;
-    const gs_bucket *planned = &self->work.plan->buckets[bucket];
-    gradsync_dtype dtype = gs_layout_result_type(layout, planned->dtype);
-    gradsync_dtype wire = gs_layout_wire(layout, planned->dtype);
-
     gs_host_transfer transfer =
-        gs_host_bucket_transfer(self, bucket, &self->step->entry, member_contribution, members);
-    transfer.pattern = layout->options.sharded ? GS_REDUCE_SCATTER : GS_ALL_REDUCE;
-    transfer.conversion = gs_conversion_of(self->group->kernels, GRADSYNC_SUM, dtype, wire,
-                                           gs_scale_before(params, self->weight, wire),
-                                           gs_scale_after(params, self->weight, wire));
-    if (self->step->holds_shards) {
-        transfer.conversion.receive =
-            (gs_cast){wire, gs_dtype_for_sums(dtype), gs_multiplying_by(1), false};
-        transfer.conversion.result_size = transfer.conversion.held_size;
-    }
+        gs_host_bucket_transfer(self, bucket, &self->step->entry, member_span, members);
+    transfer.pattern = gs_ends_in_shard(&self->step->flow) ? GS_REDUCE_SCATTER : GS_ALL_REDUCE;
+    transfer.conversion = conversion_for(self, self->step, self->work.plan->buckets[bucket].dtype);
     return transfer;
 }
 
 static gradsync_status reduce_bucket(gs_host_exchanger *self, size_t bucket) {
     const gs_bucket *planned = &self->work.plan->buckets[bucket];
-    for (size_t i = 0; i < planned->num_tensors && gs_layout_is_diloco(self->work.layout); i++)
+    const gs_dataflow *flow = &self->step->flow;
+    for (size_t i = 0; flow->source == GS_FROM_OUTER_CHANGE && i < planned->num_tensors; i++)
         if (!(gs_flags_of(self, self->step, planned->tensors[i]) & GS_SOURCE_STALE))
-            gs_host_find_changes(self, planned->tensors[i]);
+            find_changes(self, planned->tensors[i]);
     gs_members members;
     gs_host_transfer transfer = reducing_transfer(self, bucket, &members);
     transfer.squares = self->step->params.measure ? &self->summary.squares : NULL;
     transfer.pass = self->measures_first ? GS_PASS_MEASURE : GS_PASS_ONLY;
     GS_TRY(gs_host_transfer_run(&self->group->channel, &transfer));
-    return self->step->low_rank ? gs_low_rank_reduce(self, bucket) : GRADSYNC_OK;
+    return flow->low_rank ? gs_low_rank_reduce(self, bucket) : GRADSYNC_OK;
 }
 
 static gradsync_status exchange_bucket(void *exchanger, const gs_logged_call *entry,
@@ -204,7 +214,7 @@ gradsync_status gs_host_begin(gs_exchanger *exchanger, const gs_step_args *step)
     /* Measuring first pays only if the step is clipped, as the last one was. The bits are the same
      * either way. */
     self->measures_first =
-        self->has_windows && !self->work.layout->options.sharded && !step->low_rank &&
+        self->has_windows && step->flow.destination == GS_TO_TENSOR && !step->flow.low_rank &&
         gs_stage_is_needed(GS_STAGE_CLIP, &step->params, false) && self->expects_clipping;
     if (self->work.profile)
         self->began = gs_now();
@@ -223,7 +233,8 @@ gradsync_status gs_host_send(gs_exchanger *exchanger, size_t bucket, bool finish
     self->last_ticket = gs_worker_submit(&self->group->worker, &item);
     self->issued_buckets = bucket + 1;
     const gs_bucket *planned = &self->work.plan->buckets[bucket];
-    for (size_t i = 0; self->work.layout->options.separate_shards && i < planned->num_tensors; i++)
+    for (size_t i = 0; gs_ends_in_separate_shard(&self->step->flow) && i < planned->num_tensors;
+         i++)
         self->tickets[planned->tensors[i]] = self->last_ticket;
     return GRADSYNC_OK;
 }
@@ -319,15 +330,16 @@ static gradsync_status write_measured(const gs_host_exchanger *self) {
 /* Clipping goes backwards, since the last tensors to be reduced may still be in the cache. */
 static void clip(const gs_host_exchanger *self) {
     const gs_layout *layout = self->work.layout;
+    const gs_dataflow *flow = &self->step->flow;
     if (gs_scale_is_identity(self->outcome.clip))
         return;
     for (size_t position = layout->num_tensors; position-- > 0;) {
         size_t id = self->work.plan->members[position], offset = 0;
         size_t count = layout->tensors[id].count;
-        if (layout->options.sharded)
+        if (gs_ends_in_shard(flow))
             gs_shard_range(count, layout->rank, layout->ranks, &offset, &count);
         gradsync_dtype dtype = layout->tensors[id].dtype;
-        bool goes_direct = gs_window_of(self, id) && gs_layout_wire(layout, dtype) == dtype;
+        bool goes_direct = gs_window_of(self, id) && flow->of[dtype].wire.type == dtype;
         if (count == 0 || (self->measures_first && goes_direct))
             continue;
         gs_cast cast = {dtype, dtype, self->outcome.clip, .will_write_source = true};
@@ -356,7 +368,7 @@ static gradsync_status run_stage(gs_host_exchanger *self, gs_stage stage) {
             gs_low_rank_apply(self);
         break;
     case GS_STAGE_OUTER_STEP:
-        gs_host_outer_step(self);
+        take_outer_step(self);
         break;
     case GS_STAGE_CLIP:
         clip(self);
@@ -389,18 +401,16 @@ gradsync_status gs_host_hold(gs_exchanger *exchanger, const gs_step_args *step,
                              gradsync_stream stream) {
     (void)stream;
     const gs_host_exchanger *self = (gs_host_exchanger *)exchanger;
-    char *accumulator = gs_buffer_address(exchanger, gs_hold_buffer(self->work.layout));
-    gs_scale one = gs_multiplying_by(1);
+    gs_buffer_id buffer = gs_destination_buffer(&step->flow);
     gs_conversion conversions[GS_FLOAT_DTYPES];
     for (gradsync_dtype dtype = GRADSYNC_F32; gs_dtype_is_float(dtype); dtype++)
-        conversions[dtype] = gs_conversion_of(self->group->kernels, GRADSYNC_SUM, dtype,
-                                              gs_dtype_for_sums(dtype), one, one);
+        conversions[dtype] = conversion_for(self, step, dtype);
     unsigned mode = gs_float_mode_enter();
     for (size_t id = 0; id < self->work.layout->num_tensors; id++) {
         const gs_tensor *tensor = &self->work.layout->tensors[id];
         gs_span span = contribution(self, step, id);
         if (span.count)
-            gs_span_send(&conversions[tensor->dtype], &span, accumulator + tensor->accumulator_at);
+            gs_span_send(&conversions[tensor->dtype], &span, part_of(self, buffer, id));
     }
     gs_float_mode_leave(mode);
     return GRADSYNC_OK;

@@ -9,51 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* ---- Memory ---------------------------------------------------------------------------------- */
-
-static void add_tensors(const gs_layout *layout, plan_sharding sharding, plan_memory *memory) {
-    size_t whole = 0, shards = 0, layer = 0, largest_layer = 0;
-    for (size_t id = 0; id < layout->num_tensors; id++) {
-        const gs_tensor *tensor = &layout->tensors[id];
-        size_t size = gs_dtype_size(tensor->dtype), own = gs_own_shard_count(layout, tensor);
-        size_t wide = gs_dtype_size(gs_dtype_for_sums(tensor->dtype));
-        memory->optimiser +=
-            (sharding == PLAN_REPLICATED ? tensor->count : own) * wide * (size < wide ? 3 : 2);
-        whole += tensor->count * size;
-        shards += own * size;
-        layer =
-            (id > 0 && tensor[-1].section == tensor->section ? layer : 0) + tensor->count * size;
-        largest_layer = gs_max(largest_layer, layer);
-    }
-    size_t sharded = shards + gs_min(2 * largest_layer, whole);
-    memory->gradients = sharding >= PLAN_SHARDED_GRADIENTS ? sharded : whole;
-    memory->weights = sharding >= PLAN_SHARDED_WEIGHTS ? sharded : whole;
-}
-
-gradsync_status plan_memory_of(const cli_layout *source, gradsync_reducer_config config, int ranks,
-                               int machines, plan_sharding sharding, plan_memory *memory) {
-    plan gradients, weights = {0};
-    config.sharded = sharding >= PLAN_SHARDED_OPTIMISER;
-    config.separate_shards = sharding >= PLAN_SHARDED_GRADIENTS;
-    gradsync_reducer_config gathering = {.struct_size = sizeof gathering,
-                                         .bucket_bytes = config.bucket_bytes,
-                                         .in_place_bytes = config.in_place_bytes,
-                                         .sharded = true,
-                                         .separate_shards = sharding >= PLAN_SHARDED_WEIGHTS};
-    gradsync_status status = plan_create(source, &config, ranks, machines, &gradients);
-    if (status == GRADSYNC_OK && config.sharded)
-        status = plan_create(source, &gathering, ranks, machines, &weights);
-    *memory = (plan_memory){.scratch = gs_buffers_bytes(&gradients.buffers) +
-                                       gs_buffers_bytes(&weights.buffers)};
-    if (status == GRADSYNC_OK)
-        add_tensors(&gradients.layout, sharding, memory);
-    plan_destroy(&gradients);
-    plan_destroy(&weights);
-    return status;
-}
-
-/* ---- The plan -------------------------------------------------------------------------------- */
-
 /* The part of a name that says which layer it is: up to its first number, as in "h.11.mlp.weight",
  * or else up to its last dot. */
 static size_t layer_length(const char *name) {
@@ -86,7 +41,7 @@ static gradsync_status copy_tensors(const cli_layout *source, gs_layout *layout)
 }
 
 static gs_transfer_kind kind_of_step(const plan *self) {
-    return self->layout.q_count ? GS_TRANSFER_VECTORS : GS_TRANSFER_REDUCE;
+    return self->staging.flow.low_rank ? GS_TRANSFER_VECTORS : GS_TRANSFER_REDUCE;
 }
 
 static void count_transfer(plan *self, const gs_transfer *transfer) {
@@ -130,19 +85,19 @@ static double tree_latency_s(int ranks, int machines) {
 
 /* The model is cautious: each collective of an NCCL group pays the latency in full. */
 static void add_up_transfers(plan *self) {
-    const gradsync_reducer_config *options = &self->layout.options;
+    bool ordered = self->staging.flow.route == GS_ROUTE_RANK_ORDER;
+    bool sharded = gs_ends_in_shard(&self->staging.flow);
     double tree_s = tree_latency_s(self->layout.ranks, self->machines);
     double ring_s = ring_latency_s(self->layout.ranks, self->machines);
     gs_transfers transfers = gs_all_transfers(&self->staging, kind_of_step(self));
     for (const gs_transfer *transfer = transfers.begin; transfer < transfers.end; transfer++) {
         bool flattens = transfer->num_staged > 0;
         size_t collectives = transfer->num_segments - transfer->num_staged + flattens;
-        /* `ordered` exchanges the shares, adds them in a kernel, and gathers the sums. */
-        size_t groups = options->ordered && !options->sharded ? 2 : 1;
+        /* Rank order exchanges the shares, adds them in a kernel, and gathers the sums. */
+        size_t groups = ordered && !sharded ? 2 : 1;
         self->nccl_groups += groups;
-        self->max_launches += flattens + options->ordered + 1;
-        self->latency_s += (double)(collectives * groups) *
-                           (options->sharded || options->ordered ? ring_s : tree_s);
+        self->max_launches += flattens + ordered + 1;
+        self->latency_s += (double)(collectives * groups) * (sharded || ordered ? ring_s : tree_s);
     }
     /* Low rank sums P and Q, and launches swap-in, orthogonalise and a progress mark. */
     gs_transfers matrices = gs_all_transfers(&self->staging, GS_TRANSFER_MATRICES);
@@ -165,15 +120,16 @@ static size_t launches_of_finish(const plan *self) {
                               .defer_scale = self->layout.options.defer_scale};
     size_t total = 0;
     for (gs_stage stage = GS_STAGE_FLUSH; stage <= GS_STAGE_END; stage++)
-        total += gs_stage_is_needed(stage, &params, self->layout.q_count > 0) ? launches[stage] : 0;
+        total +=
+            gs_stage_is_needed(stage, &params, self->staging.flow.low_rank) ? launches[stage] : 0;
     return total;
 }
 
 static void add_up_costs(plan *self) {
     const gs_layout *layout = &self->layout;
     self->buffers = gs_buffers_of(layout, &self->staging);
-    self->payload_bytes = gs_layout_payload_bytes(layout, layout->q_count > 0);
-    double crossings = (layout->options.sharded ? 1 : 2) * (1 - 1.0 / layout->ranks);
+    self->payload_bytes = gs_layout_payload_bytes(layout, self->staging.flow.low_rank);
+    double crossings = (gs_ends_in_shard(&self->staging.flow) ? 1 : 2) * (1 - 1.0 / layout->ranks);
     self->sent_bytes = (size_t)(crossings * (double)self->payload_bytes);
     self->transfer_s = (double)self->sent_bytes / PLAN_BYTES_PER_SECOND;
     self->max_launches = launches_of_finish(self);
@@ -198,4 +154,47 @@ void plan_destroy(plan *self) {
     free(self->layout.tensors);
     free(self->routes);
     free(self->by_bucket);
+}
+
+/* ---- Memory ---------------------------------------------------------------------------------- */
+
+static void add_tensors(const gs_layout *layout, plan_sharding sharding, plan_memory *memory) {
+    size_t whole = 0, shards = 0, layer = 0, largest_layer = 0;
+    for (size_t id = 0; id < layout->num_tensors; id++) {
+        const gs_tensor *tensor = &layout->tensors[id];
+        size_t size = gs_dtype_size(tensor->dtype), own = gs_own_shard_count(layout, tensor);
+        size_t wide = gs_dtype_size(gs_dtype_for_sums(tensor->dtype));
+        memory->optimiser +=
+            (sharding == PLAN_REPLICATED ? tensor->count : own) * wide * (size < wide ? 3 : 2);
+        whole += tensor->count * size;
+        shards += own * size;
+        layer =
+            (id > 0 && tensor[-1].section == tensor->section ? layer : 0) + tensor->count * size;
+        largest_layer = gs_max(largest_layer, layer);
+    }
+    size_t sharded = shards + gs_min(2 * largest_layer, whole);
+    memory->gradients = sharding >= PLAN_SHARDED_GRADIENTS ? sharded : whole;
+    memory->weights = sharding >= PLAN_SHARDED_WEIGHTS ? sharded : whole;
+}
+
+gradsync_status plan_memory_of(const cli_layout *source, gradsync_reducer_config config, int ranks,
+                               int machines, plan_sharding sharding, plan_memory *memory) {
+    plan gradients, weights = {0};
+    config.sharded = sharding >= PLAN_SHARDED_OPTIMISER;
+    config.separate_shards = sharding >= PLAN_SHARDED_GRADIENTS;
+    gradsync_reducer_config gathering = {.struct_size = sizeof gathering,
+                                         .bucket_bytes = config.bucket_bytes,
+                                         .in_place_bytes = config.in_place_bytes,
+                                         .sharded = true,
+                                         .separate_shards = sharding >= PLAN_SHARDED_WEIGHTS};
+    gradsync_status status = plan_create(source, &config, ranks, machines, &gradients);
+    if (status == GRADSYNC_OK && config.sharded)
+        status = plan_create(source, &gathering, ranks, machines, &weights);
+    *memory = (plan_memory){.scratch = gs_buffers_bytes(&gradients.buffers) +
+                                       gs_buffers_bytes(&weights.buffers)};
+    if (status == GRADSYNC_OK)
+        add_tensors(&gradients.layout, sharding, memory);
+    plan_destroy(&gradients);
+    plan_destroy(&weights);
+    return status;
 }

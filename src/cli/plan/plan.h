@@ -1,13 +1,9 @@
-/* What `gradsync plan` works out. */
+/* What the CUDA backend would do with a layout, as the library's own planner decides it. */
 #ifndef GRADSYNC_CLI_PLAN_PLAN_H
 #define GRADSYNC_CLI_PLAN_PLAN_H
 
 #include "cli/layout/layout.h"
 #include "rules/buffers.h"
-
-/* ---- The plan -------------------------------------------------------------------------------- */
-
-/* What the CUDA backend would do with a layout, as the library's own planner decides it. */
 
 /* How a tensor is sent. */
 typedef enum plan_route {

@@ -28,7 +28,9 @@ gradsync_status gs_reducer_start_outer(gradsync_reducer *reducer, gradsync_strea
     for (size_t id = 0; id < reducer->layout.num_tensors; id++)
         reducer->sources[id].flags = 0;
     GS_TRY(ops->follow(gs_backend_of(reducer->group), stream));
-    GS_TRY(ops->hold(reducer->exchanger, &(gs_step_args){0}, stream));
+    gs_step_facts step = {.kind = GS_STEP_START_OUTER};
+    gs_step_args args = {.flow = gs_dataflow_of(&reducer->layout, step)};
+    GS_TRY(ops->hold(reducer->exchanger, &args, stream));
     reducer->state.has_outer_weights = true;
     return GRADSYNC_OK;
 }

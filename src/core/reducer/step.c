@@ -22,7 +22,7 @@ static bool contributes(const gradsync_reducer *reducer, size_t id) {
     return !reducer->marks[id].absent && !step_is_weightless(reducer);
 }
 
-static gs_scale_params scale_params_of(const gradsync_reducer *reducer) {
+static gs_scale_params scale_params_of(const gradsync_reducer *reducer, const gs_dataflow *flow) {
     const gradsync_reducer_config *options = &reducer->layout.options;
     return (gs_scale_params){.loss_scale = reducer->state.loss_scale,
                              .clip_norm = options->clip_norm,
@@ -34,20 +34,20 @@ static gs_scale_params scale_params_of(const gradsync_reducer *reducer) {
                              .measure =
                                  gs_layout_measures(&reducer->layout) && reducer->step.exchanges,
                              .spans_model = gs_model_group(reducer) != NULL,
-                             .f16_wire = options->wire == GRADSYNC_WIRE_F16};
+                             .f16_wire = flow->scaling == GS_SCALED_BEFORE_AND_AFTER};
 }
 
 static gs_step_args step_args_for(const gradsync_reducer *reducer) {
     const gs_sync_state *state = &reducer->state;
-    gs_step_args args = {.params = scale_params_of(reducer),
+    gs_step_kind kind = reducer->step.exchanges ? GS_STEP_EXCHANGE : GS_STEP_WITHOUT_EXCHANGE;
+    gs_dataflow flow =
+        gs_dataflow_of(&reducer->layout, (gs_step_facts){kind, state->holding, state->exchanges});
+    gs_step_args args = {.params = scale_params_of(reducer, &flow),
+                         .flow = flow,
                          .weighted = state->weighted || state->step_weighted,
                          .captured = reducer->step.captured,
-                         .low_rank = reducer->layout.q_count > 0 &&
-                                     state->exchanges >= reducer->layout.options.low_rank_from,
                          .weight = state->weight + state->step_weight,
                          .all_flags = step_is_weightless(reducer) ? GS_SOURCE_STALE : 0,
-                         .add_held = state->holding,
-                         .holds_shards = reducer->step.reduces && !reducer->step.exchanges,
                          .before = {state->last_sync_step, state->exchanges, state->payload_bytes,
                                     state->loss_scale}};
     if (reducer->step.exchanges && args.weighted && args.weight == 0)
@@ -55,11 +55,11 @@ static gs_step_args step_args_for(const gradsync_reducer *reducer) {
     args.entry.call = (gs_call){.kind = GS_CALL_EXCHANGE,
                                 .flags = (args.weighted ? GS_CALL_WEIGHTED : 0) |
                                          (args.captured ? GS_CALL_CAPTURED : 0) |
-                                         (args.low_rank ? GS_CALL_LOW_RANK : 0),
+                                         (flow.low_rank ? GS_CALL_LOW_RANK : 0),
                                 .reducer = reducer->number,
                                 .count = state->current_step + 1,
                                 .loss_scale = state->loss_scale};
-    if (args.holds_shards)
+    if (flow.destination == GS_TO_HELD_SHARD)
         args.entry.call.flags = GS_CALL_HELD;
     return args;
 }
@@ -243,7 +243,7 @@ static gradsync_status finish_exchange(gradsync_reducer *reducer, gradsync_strea
     gs_step_args *args = &reducer->step.args;
     args->skip = reducer->state.skip;
     for (gs_stage stage = GS_STAGE_FLUSH; stage <= GS_STAGE_END; stage++) {
-        if (!gs_stage_is_needed(stage, &args->params, args->low_rank))
+        if (!gs_stage_is_needed(stage, &args->params, args->flow.low_rank))
             continue;
         if (stage == GS_STAGE_SUM_MODEL)
             GS_TRY(gs_model_group_issue_step(reducer));
@@ -273,7 +273,7 @@ static void count_step(gradsync_reducer *reducer) {
     const gs_open_step *step = &reducer->step;
     state->current_step++;
     if (step->reduces && reducer->layout.communicates)
-        state->payload_bytes += reducer->payload_bytes[step->args.low_rank];
+        state->payload_bytes += reducer->payload_bytes[step->args.flow.low_rank];
     if (step->exchanges) {
         reducer->last_step = step->operation.exchanger ? GS_LAST_EXCHANGE : GS_LAST_PASSTHROUGH;
         reducer->last_skipped = state->skip;

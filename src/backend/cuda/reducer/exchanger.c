@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-/* ---- The exchanger --------------------------------------------------------------------------- */
+/* ---- Addresses and tiles --------------------------------------------------------------------- */
 
 gradsync_status gs_exchanger_copy(const gs_cuda_exchanger *self, void *to, const void *from,
                                   size_t bytes, enum cudaMemcpyKind kind) {
@@ -28,7 +28,7 @@ static uint64_t encode(const gs_cuda_exchanger *self, size_t word) {
     return (uintptr_t)source->shard - offset * gs_dtype_size(tensor->dtype);
 }
 
-gradsync_status gs_exchanger_upload_sources(gs_cuda_exchanger *self) {
+static gradsync_status upload_sources(gs_cuda_exchanger *self) {
     size_t count = gs_source_words(self->work.layout);
     self->sent_sources = calloc(count + 1, sizeof(uint64_t));
     if (!self->sent_sources)
@@ -92,8 +92,114 @@ void gs_exchanger_keep_shards(const gs_cuda_exchanger *self, gs_tiles *tiles) {
     const gs_layout *layout = self->work.layout;
     tiles->first_part = tiles->parts > 1 ? layout->rank : 0;
     tiles->num_parts = 1;
-    if (layout->options.separate_shards)
+    if (gs_ends_in_separate_shard(&self->staging.flow))
         tiles->shards = tiles->sources + layout->num_tensors;
+}
+
+/* ---- Warming up ------------------------------------------------------------------------------ */
+
+/* NCCL connects at the first collective of each size, and cuBLAS loads a kernel at its first use.
+ * Both allocate and wait, so commit runs each once, without touching the tensors. */
+
+/* The dummy buffer is no larger than this, since memory may be short. NCCL can change its algorithm
+ * even at 1 GB, so the first step may still connect for a transfer that is larger. */
+static const size_t max_dummy_bytes = (size_t)128 << 20;
+
+static size_t in_place_bytes(const gs_staging_plan *staging, const gs_transfer *transfer) {
+    size_t count = 0;
+    for (size_t i = transfer->num_staged; i < transfer->num_segments; i++)
+        count += staging->segments[transfer->first_segment + i].count;
+    return gs_wire_bytes(transfer->wire, count * (size_t)transfer->parts);
+}
+
+static uint64_t shape_of(const gs_cuda_exchanger *self, const gs_transfer_op *op) {
+    const gs_transfer *transfer = op->transfer;
+    const gs_segment *segments = self->staging.segments + transfer->first_segment;
+    uint64_t shape = gs_mix(gs_mix(op->call, transfer->wire.type), transfer->part_bytes);
+    for (size_t i = transfer->num_staged; i < transfer->num_segments; i++)
+        shape = gs_mix(shape, segments[i].count);
+    return shape;
+}
+
+/* The transfers of steps, with or without low rank, and then those of any likely gathers. */
+static gs_transfers expected_transfers(const gs_cuda_exchanger *self) {
+    _Static_assert(GS_TRANSFER_VECTORS == GS_TRANSFER_REDUCE + 1 &&
+                       GS_TRANSFER_GATHER == GS_TRANSFER_VECTORS + 1,
+                   "their transfers lie side by side");
+    gs_transfer_kind last =
+        gs_layout_expects_gathers(self->work.layout) ? GS_TRANSFER_GATHER : GS_TRANSFER_VECTORS;
+    return (gs_transfers){gs_all_transfers(&self->staging, GS_TRANSFER_REDUCE).begin,
+                          gs_all_transfers(&self->staging, last).end};
+}
+
+static gradsync_status allocate_dummy(gs_cuda_exchanger *self) {
+    const gs_staging_plan *staging = &self->staging;
+    gs_transfers transfers = expected_transfers(self);
+    size_t bytes = 0;
+    for (const gs_transfer *transfer = transfers.begin; transfer < transfers.end; transfer++)
+        bytes = gs_max(bytes, gs_min(in_place_bytes(staging, transfer), max_dummy_bytes));
+    if (bytes > 0)
+        GS_TRY(gs_device_allocate(&self->dummy_buffer, bytes, "letting NCCL connect"));
+    /* Loading and allocating may wait for the process's other GPUs, so until every rank has done
+     * both, no GPU may be waiting for another. */
+    return gs_control_barrier(self->group->base.control);
+}
+
+static gradsync_status run_transfers(gs_cuda_exchanger *self, gs_key_set *shapes) {
+    gs_transfers transfers = expected_transfers(self);
+    for (const gs_transfer *transfer = transfers.begin; transfer < transfers.end; transfer++) {
+        bool gathers = transfer >= gs_all_transfers(&self->staging, GS_TRANSFER_GATHER).begin;
+        gs_transfer_op op = gathers ? gs_transfer_op_of(self, transfer, GS_CALL_ALL_GATHER)
+                                    : gs_reducing_op_of(self, transfer);
+        bool is_new;
+        GS_TRY(gs_key_set_add(shapes, shape_of(self, &op), &is_new));
+        if (!is_new)
+            continue;
+        size_t bytes = in_place_bytes(&self->staging, transfer);
+        gs_dummy_buffer dummy = {self->dummy_buffer, gs_divide_up(bytes, max_dummy_bytes)};
+        GS_TRY(gs_pipeline_communicate(self, &op, &dummy));
+    }
+    if (self->work.layout->q_count > 0)
+        GS_TRY(gs_cuda_low_rank_warm_up_transfers(self));
+    GS_TRY(gs_exchange_weights(self));
+    return gs_exchange_summary(self);
+}
+
+static gradsync_status run_each_once(gs_cuda_exchanger *self, gs_key_set *shapes) {
+    gs_streams *streams = &self->group->streams;
+    gs_stream_operation operation;
+    GS_TRY(gs_streams_open(streams, streams->nccl, false, true, &operation));
+    if (self->work.layout->q_count > 0)
+        GS_TRY(gs_cuda_low_rank_warm_up_products(self));
+    if (streams->communicates) {
+        GS_TRY(allocate_dummy(self));
+        GS_TRY(run_transfers(self, shapes));
+    }
+    GS_TRY(gs_streams_mark_and_close(&operation, streams->nccl, streams->nccl));
+    return gs_streams_await(streams);
+}
+
+/* Collective; blocks. */
+static gradsync_status warm_up(gs_cuda_exchanger *self) {
+    if (!self->work.layout->communicates && self->work.layout->q_count == 0)
+        return GRADSYNC_OK;
+    gs_key_set shapes = {0};
+    gradsync_status status = run_each_once(self, &shapes);
+    gs_key_set_destroy(&shapes);
+    /* After a failure, freeing could wait for a stuck transfer; release knows when it is safe. */
+    GS_TRY(status);
+    void *dummy = self->dummy_buffer;
+    self->dummy_buffer = NULL;
+    return dummy ? GS_CUDA_STATUS(cudaFree(dummy)) : GRADSYNC_OK;
+}
+
+/* The same for the sum over the model_group, whose ranks all call it. */
+static gradsync_status warm_up_model_group(gs_cuda_exchanger *self) {
+    gs_cuda_group *model = gs_group_of(self->work.model);
+    /* As above, every rank must have allocated before any GPU waits for another. */
+    GS_TRY(gs_control_barrier(model->base.control));
+    GS_TRY(gs_exchange_model_summary(self, self->group->streams.unflatten));
+    return gs_streams_await(&model->streams);
 }
 
 /* ---- Memory ---------------------------------------------------------------------------------- */
@@ -142,7 +248,7 @@ static gradsync_status create_lasting_buffers(gs_cuda_exchanger *self) {
     const gs_layout *layout = self->work.layout;
     GS_TRY(allocate_block(self, GS_BLOCK_UNTIL_DESTROY));
     GS_TRY(upload(self, GS_BUFFER_TENSORS, layout->tensors));
-    GS_TRY(gs_exchanger_upload_sources(self));
+    GS_TRY(upload_sources(self));
     if (gs_layout_has_verdict(layout))
         self->base.verdict = gs_device_buffer(self, GS_BUFFER_VERDICT);
     /* A program that plans its gathers may prefetch each tensor by itself. */
@@ -160,7 +266,7 @@ static gradsync_status prepare_for_steps(gs_cuda_exchanger *self) {
         GS_TRY(gs_timers_restart(&self->timers, self->work.plan->num_buckets));
     if (self->low_rank)
         GS_TRY(gs_cuda_low_rank_plan(self));
-    return gs_warm_up(self);
+    return warm_up(self);
 }
 
 gradsync_status gs_cuda_prepare(gs_cuda_group *group, const gs_workload *workload,
@@ -174,12 +280,12 @@ gradsync_status gs_cuda_prepare(gs_cuda_group *group, const gs_workload *workloa
     GS_TRY(gs_cuda_load_kernels(group));
     if (workload->layout->q_count > 0)
         GS_TRY(gs_cuda_low_rank_open(self));
-    if (gs_layout_is_diloco(workload->layout))
+    if (gs_planned_dataflow(workload->layout).source == GS_FROM_OUTER_CHANGE)
         GS_CUDA(gs_preload_outer_step());
     GS_TRY(create_staging(self));
     GS_TRY(create_lasting_buffers(self));
     GS_TRY(prepare_for_steps(self));
-    return workload->model ? gs_warm_up_model_group(self) : GRADSYNC_OK;
+    return workload->model ? warm_up_model_group(self) : GRADSYNC_OK;
 }
 
 static ncclResult_t free_plain_block(void *block) {
@@ -236,7 +342,7 @@ gradsync_status gs_cuda_restart(gs_cuda_exchanger *self, bool after_failure) {
     self->in_graph = false;
     GS_TRY(upload(self, GS_BUFFER_TENSORS, self->work.layout->tensors));
     free(self->sent_sources);
-    GS_TRY(gs_exchanger_upload_sources(self));
+    GS_TRY(upload_sources(self));
     return gs_cuda_replan(self);
 }
 
@@ -270,112 +376,4 @@ void gs_cuda_release(gs_cuda_exchanger *self) {
     gs_registered_detach(self->group, &self->registered_staging);
     self->deferred_free = (gs_deferred_free){.destroy = destroy, .object = self};
     gs_cuda_free_when_safe(self->group, &self->deferred_free);
-}
-
-/* ---- Warming up ------------------------------------------------------------------------------ */
-
-/* The dummy buffer is no larger than this, since memory may be short. NCCL can change its algorithm
- * even at 1 GB, so the first step may still connect for a transfer that is larger. */
-static const size_t max_dummy_bytes = (size_t)128 << 20;
-
-typedef struct warmup {
-    gs_cuda_exchanger *exchanger;
-    gs_key_set seen; /* shapes */
-} warmup;
-
-static size_t in_place_bytes(const gs_staging_plan *staging, const gs_transfer *transfer) {
-    size_t count = 0;
-    for (size_t i = transfer->num_staged; i < transfer->num_segments; i++)
-        count += staging->segments[transfer->first_segment + i].count;
-    return count * (size_t)transfer->parts * gs_dtype_size(transfer->wire);
-}
-
-static uint64_t shape_of(const warmup *r, const gs_transfer *transfer, gs_call_kind call) {
-    const gs_segment *segments = r->exchanger->staging.segments + transfer->first_segment;
-    uint64_t shape = gs_mix(gs_mix(call, transfer->wire), transfer->part_bytes);
-    for (size_t i = transfer->num_staged; i < transfer->num_segments; i++)
-        shape = gs_mix(shape, segments[i].count);
-    return shape;
-}
-
-/* The transfers of steps, with or without low rank, and then those of gathers, if any are likely.
- */
-static gs_transfers expected_transfers(const gs_cuda_exchanger *self) {
-    _Static_assert(GS_TRANSFER_VECTORS == GS_TRANSFER_REDUCE + 1 &&
-                       GS_TRANSFER_GATHER == GS_TRANSFER_VECTORS + 1,
-                   "their transfers lie side by side");
-    gs_transfer_kind last =
-        gs_layout_expects_gathers(self->work.layout) ? GS_TRANSFER_GATHER : GS_TRANSFER_VECTORS;
-    return (gs_transfers){gs_all_transfers(&self->staging, GS_TRANSFER_REDUCE).begin,
-                          gs_all_transfers(&self->staging, last).end};
-}
-
-static gradsync_status allocate(warmup *r) {
-    const gs_staging_plan *staging = &r->exchanger->staging;
-    gs_transfers transfers = expected_transfers(r->exchanger);
-    size_t bytes = 0;
-    for (const gs_transfer *transfer = transfers.begin; transfer < transfers.end; transfer++)
-        bytes = gs_max(bytes, gs_min(in_place_bytes(staging, transfer), max_dummy_bytes));
-    if (bytes > 0)
-        GS_TRY(gs_device_allocate(&r->exchanger->dummy_buffer, bytes, "letting NCCL connect"));
-    /* Loading and allocating may wait for the process's other GPUs, so until every rank has done
-     * both, no GPU may be waiting for another. */
-    return gs_control_barrier(r->exchanger->group->base.control);
-}
-
-static gradsync_status run_transfers(warmup *r) {
-    gs_cuda_exchanger *self = r->exchanger;
-    gs_transfers transfers = expected_transfers(self);
-    for (const gs_transfer *transfer = transfers.begin; transfer < transfers.end; transfer++) {
-        bool gathers = transfer >= gs_all_transfers(&self->staging, GS_TRANSFER_GATHER).begin;
-        gs_call_kind call = gathers ? GS_CALL_ALL_GATHER : gs_reducing_call(self->work.layout);
-        bool is_new;
-        GS_TRY(gs_key_set_add(&r->seen, shape_of(r, transfer, call), &is_new));
-        if (!is_new)
-            continue;
-        gs_transfer_op op = gs_transfer_op_of(self, transfer, call);
-        size_t bytes = in_place_bytes(&self->staging, transfer);
-        gs_dummy_buffer dummy = {r->exchanger->dummy_buffer, gs_divide_up(bytes, max_dummy_bytes)};
-        GS_TRY(gs_pipeline_communicate(self, &op, &dummy));
-    }
-    if (self->work.layout->q_count > 0)
-        GS_TRY(gs_cuda_low_rank_warm_up_transfers(self));
-    GS_TRY(gs_exchange_weights(self));
-    return gs_exchange_summary(self);
-}
-
-static gradsync_status run(warmup *r) {
-    gs_cuda_exchanger *self = r->exchanger;
-    gs_streams *streams = &self->group->streams;
-    gs_stream_operation operation;
-    GS_TRY(gs_streams_open(streams, streams->nccl, false, true, &operation));
-    if (self->work.layout->q_count > 0)
-        GS_TRY(gs_cuda_low_rank_warm_up_products(self));
-    if (streams->communicates) {
-        GS_TRY(allocate(r));
-        GS_TRY(run_transfers(r));
-    }
-    GS_TRY(gs_streams_mark_and_close(&operation, streams->nccl, streams->nccl));
-    return gs_streams_await(streams);
-}
-
-gradsync_status gs_warm_up(gs_cuda_exchanger *self) {
-    if (!self->work.layout->communicates && self->work.layout->q_count == 0)
-        return GRADSYNC_OK;
-    warmup r = {.exchanger = self};
-    gradsync_status status = run(&r);
-    gs_key_set_destroy(&r.seen);
-    /* After a failure, freeing could wait for a stuck transfer; release knows when it is safe. */
-    GS_TRY(status);
-    void *dummy = self->dummy_buffer;
-    self->dummy_buffer = NULL;
-    return dummy ? GS_CUDA_STATUS(cudaFree(dummy)) : GRADSYNC_OK;
-}
-
-gradsync_status gs_warm_up_model_group(gs_cuda_exchanger *self) {
-    gs_cuda_group *model = gs_group_of(self->work.model);
-    /* As above, every rank must have allocated before any GPU waits for another. */
-    GS_TRY(gs_control_barrier(model->base.control));
-    GS_TRY(gs_exchange_model_summary(self, self->group->streams.unflatten));
-    return gs_streams_await(&model->streams);
 }

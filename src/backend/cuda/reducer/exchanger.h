@@ -1,4 +1,4 @@
-/* A reducer's part on the GPU. */
+/* A reducer's part on the GPU. The GPU must be current for all calls in this directory. */
 #ifndef GRADSYNC_BACKEND_CUDA_REDUCER_EXCHANGER_H
 #define GRADSYNC_BACKEND_CUDA_REDUCER_EXCHANGER_H
 
@@ -27,12 +27,6 @@ typedef struct gs_tickets {
 /* The tickets must be destroyed even if this fails. */
 gradsync_status gs_tickets_create(gs_tickets *tickets, size_t num_tensors, size_t num_transfers);
 void gs_tickets_destroy(gs_tickets *tickets);
-
-/* Places the ticket behind what is on the unflatten stream now. */
-gradsync_status gs_tickets_record(gs_tickets *tickets, uint64_t ticket, gs_streams *streams);
-uint64_t gs_tickets_latest(const gs_tickets *tickets, gs_index_range ids);
-gradsync_status gs_tickets_await(const gs_tickets *tickets, uint64_t ticket, gs_streams *streams,
-                                 cudaStream_t caller);
 
 /* ---- Timers ---------------------------------------------------------------------------------- */
 
@@ -67,13 +61,11 @@ gradsync_status gs_timers_read(const gs_timers *timers, gs_timeline *timeline);
 
 /* ---- The exchanger --------------------------------------------------------------------------- */
 
-/* What a reducer holds on the GPU, and its table of addresses. The GPU must be current for all
- * calls in this directory. */
-
 /* One transfer on its way through the three streams. */
 typedef struct gs_transfer_op {
     const gs_transfer *transfer;
-    gs_call_kind call; /* ALL_REDUCE, REDUCE_SCATTER, BROADCAST or ALL_GATHER */
+    gs_call_kind call;  /* ALL_REDUCE, REDUCE_SCATTER, BROADCAST or ALL_GATHER */
+    bool in_rank_order; /* the library adds the terms, and NCCL only moves them */
     int root;
     gs_move flatten, unflatten;     /* neither is launched if it has no tiles */
     const gs_scaling *scale_sum_by; /* for the sum in rank order; NULL leaves it unscaled */
@@ -119,8 +111,6 @@ static inline void *gs_device_buffer(const gs_cuda_exchanger *self, gs_buffer_id
 /* Blocks. The memory must not be in use. */
 gradsync_status gs_exchanger_copy(const gs_cuda_exchanger *self, void *to, const void *from,
                                   size_t bytes, enum cudaMemcpyKind kind);
-/* Blocks. Gives the kernels every tensor's address. */
-gradsync_status gs_exchanger_upload_sources(gs_cuda_exchanger *self);
 /* Tells the kernels of these buckets' addresses and flags, where they have changed. */
 gradsync_status gs_exchanger_update_sources(gs_cuda_exchanger *self, size_t first_bucket,
                                             size_t end_bucket, cudaStream_t stream);
@@ -129,37 +119,22 @@ gs_tiles gs_exchanger_tiles(const gs_cuda_exchanger *self, const gs_transfer *tr
 /* Keeps only this rank's part, and takes it to lie in the separate shards if there are any. */
 void gs_exchanger_keep_shards(const gs_cuda_exchanger *self, gs_tiles *tiles);
 
-/* ---- Memory ---------------------------------------------------------------------------------- */
-
-/* Allocating a reducer's memory on the GPU, and freeing it. */
-
+/* These implement the operations of gs_backend_ops that have the same names. */
 gradsync_status gs_cuda_prepare(gs_cuda_group *group, const gs_workload *workload,
                                 gs_exchanger **exchanger);
 gradsync_status gs_cuda_replan(gs_cuda_exchanger *self);
 void gs_cuda_release(gs_cuda_exchanger *self);
-
 void gs_cuda_take_failed_steps(gs_exchanger *exchanger, gs_failed_steps *failed);
 void gs_cuda_move(gs_exchanger *exchanger, gs_backend *backend);
 gradsync_status gs_cuda_restart(gs_cuda_exchanger *self, bool after_failure);
 
-/* ---- Warming up ------------------------------------------------------------------------------ */
-
-/* NCCL connects at the first collective of each size, and cuBLAS loads a kernel at its first use.
- * Both allocate and wait, so commit runs each once, without touching the tensors. */
-
-/* Collective; blocks. */
-gradsync_status gs_warm_up(gs_cuda_exchanger *self);
-/* The same for the sum over the model_group, whose ranks all call it. */
-gradsync_status gs_warm_up_model_group(gs_cuda_exchanger *self);
-
 /* ---- Transfers ------------------------------------------------------------------------------- */
-
-/* A transfer's way through the three streams: flatten, NCCL, unflatten. */
 
 /* An op that moves the transfer's staged tensors in all parts, bit for bit. */
 gs_transfer_op gs_transfer_op_of(const gs_cuda_exchanger *self, const gs_transfer *transfer,
                                  gs_call_kind call);
-gs_call_kind gs_reducing_call(const gs_layout *layout);
+/* The same with the collective that the reducer's route and destination ask for. */
+gs_transfer_op gs_reducing_op_of(const gs_cuda_exchanger *self, const gs_transfer *transfer);
 
 /* Starts self->pipeline.operation on the flatten stream. The caller closes it, after a flush. */
 gradsync_status gs_pipeline_open(gs_cuda_exchanger *self, bool captured);
@@ -189,16 +164,10 @@ const void *gs_cuda_staging_of(const gs_exchanger *exchanger, size_t bucket);
 
 /* The two small collectives of a step: the ranks' weights before the first transfer, and their
  * summaries after the last. Both go on the NCCL stream. */
-
 gradsync_status gs_exchange_weights(gs_cuda_exchanger *self);
 gradsync_status gs_exchange_summary(gs_cuda_exchanger *self);
 /* A third, on the model_group. It follows the work on `stream`, which waits for it. */
 gradsync_status gs_exchange_model_summary(gs_cuda_exchanger *self, cudaStream_t stream);
-
-/* The summary holds the squares only if each rank measures just its own shards. */
-static inline bool gs_sums_squares(const gs_layout *layout) {
-    return layout->options.sharded && gs_layout_measures(layout);
-}
 
 /* ---- Low rank -------------------------------------------------------------------------------- */
 
@@ -235,8 +204,6 @@ void gs_cuda_outcome(const gs_exchanger *exchanger, gs_outcome *outcome, bool *u
 uint64_t gs_cuda_replays(const gs_exchanger *exchanger);
 
 /* ---- Between steps --------------------------------------------------------------------------- */
-
-/* Between steps: broadcasting, gathering, copying and checksumming a reducer's tensors. */
 
 /* These implement the operations of gs_backend_ops that have the same names. */
 gradsync_status gs_cuda_distribute(gs_cuda_exchanger *self, const gs_call *call,

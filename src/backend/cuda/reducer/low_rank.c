@@ -119,8 +119,8 @@ static gs_collective summing(const gs_cuda_exchanger *self, const gs_stack *stac
                           GRADSYNC_F32);
     gs_collective sum = gs_summing(factors(self, GS_BUFFER_Q) + matrix->q_at,
                                    columns * matrix->columns, GRADSYNC_F32);
-    sum.terms =
-        factors(self, GS_BUFFER_OWN_Q) + matrix->q_at; /* the residual needs them afterwards */
+    /* The residual needs this rank's terms afterwards. */
+    sum.terms = factors(self, GS_BUFFER_OWN_Q) + matrix->q_at;
     return sum;
 }
 

@@ -30,24 +30,11 @@ void gs_tickets_destroy(gs_tickets *tickets) {
     free(tickets->of_tensor);
 }
 
-gradsync_status gs_tickets_record(gs_tickets *tickets, uint64_t ticket, gs_streams *streams) {
+/* Places the ticket behind what is on the unflatten stream now. */
+static gradsync_status record_ticket(gs_tickets *tickets, uint64_t ticket, gs_streams *streams) {
     gs_ticket_event *slot = &tickets->ring[ticket % tickets->num_events];
     slot->capture_id = streams->captured ? streams->capture_id : GS_NO_CAPTURE;
     return GS_CUDA_STATUS(cudaEventRecord(slot->event, streams->unflatten));
-}
-
-uint64_t gs_tickets_latest(const gs_tickets *tickets, gs_index_range ids) {
-    uint64_t latest = 0;
-    for (size_t id = ids.begin; id < ids.end; id++)
-        latest = gs_max(latest, tickets->of_tensor[id]);
-    return latest;
-}
-
-gradsync_status gs_tickets_await(const gs_tickets *tickets, uint64_t ticket, gs_streams *streams,
-                                 cudaStream_t caller) {
-    const gs_ticket_event *slot = &tickets->ring[ticket % tickets->num_events];
-    return ticket ? gs_streams_wait_for_event(streams, slot->event, slot->capture_id, caller)
-                  : GRADSYNC_OK;
 }
 
 /* ---- Transfers ------------------------------------------------------------------------------- */
@@ -82,7 +69,7 @@ gs_transfer_op gs_transfer_op_of(const gs_cuda_exchanger *self, const gs_transfe
                                  gs_call_kind call) {
     const gs_layout *layout = self->work.layout;
     gs_move move = {.tiles = gs_exchanger_tiles(self, transfer),
-                    .wire = transfer->wire,
+                    .wire = transfer->wire.type,
                     .staging = slot_of(self, transfer),
                     .part_bytes = transfer->part_bytes,
                     .factor = 1};
@@ -95,8 +82,12 @@ gs_transfer_op gs_transfer_op_of(const gs_cuda_exchanger *self, const gs_transfe
     return op;
 }
 
-gs_call_kind gs_reducing_call(const gs_layout *layout) {
-    return layout->options.sharded ? GS_CALL_REDUCE_SCATTER : GS_CALL_ALL_REDUCE;
+gs_transfer_op gs_reducing_op_of(const gs_cuda_exchanger *self, const gs_transfer *transfer) {
+    const gs_dataflow *flow = &self->staging.flow;
+    gs_transfer_op op = gs_transfer_op_of(
+        self, transfer, gs_ends_in_shard(flow) ? GS_CALL_REDUCE_SCATTER : GS_CALL_ALL_REDUCE);
+    op.in_rank_order = flow->route == GS_ROUTE_RANK_ORDER;
+    return op;
 }
 
 /* ---- The NCCL stage -------------------------------------------------------------------------- */
@@ -116,10 +107,10 @@ static gradsync_status reduce_in_rank_order(gs_cuda_exchanger *self, const gs_tr
 
     gs_sum sum = {.data = outgoing + share * (size_t)comm->rank,
                   .others = incoming,
-                  .count = share / gs_dtype_size(transfer->wire),
+                  .count = share / transfer->wire.bytes,
                   .terms = comm->ranks,
                   .own = comm->rank,
-                  .dtype = transfer->wire,
+                  .dtype = transfer->wire.type,
                   .by_scaling = op->scale_sum_by != NULL,
                   .divisor = 1};
     if (sum.by_scaling)
@@ -135,17 +126,17 @@ static gradsync_status reduce_in_rank_order(gs_cuda_exchanger *self, const gs_tr
 
 gradsync_status gs_pipeline_communicate(gs_cuda_exchanger *self, const gs_transfer_op *op,
                                         const gs_dummy_buffer *dummy) {
-    const gs_layout *layout = self->work.layout;
     const gs_transfer *transfer = op->transfer;
-    if (!layout->communicates)
+    if (!self->work.layout->communicates)
         return GRADSYNC_OK;
-    if (layout->options.ordered && op->call == gs_reducing_call(layout))
+    if (op->in_rank_order)
         return reduce_in_rank_order(self, op);
 
-    size_t size = gs_dtype_size(transfer->wire), dummy_used = 0;
+    size_t size = transfer->wire.bytes, dummy_used = 0;
     gs_index_range ids = {op->flatten.tiles.first_id, op->flatten.tiles.end_id};
     char *staged = op->flatten.staging ? op->flatten.staging + op->staged_from : NULL;
-    gs_collective collective = gs_summing(staged, op->flatten.part_bytes / size, transfer->wire);
+    gs_collective collective =
+        gs_summing(staged, op->flatten.part_bytes / size, transfer->wire.type);
     collective.kind = op->call;
     collective.root = op->root;
     gs_batch batch = gs_batch_open(&self->group->comm);
@@ -198,7 +189,7 @@ static gradsync_status unflatten(gs_cuda_exchanger *self, const gs_transfer_op *
         GS_CUDA(cudaEventRecord(self->slot_is_free[transfer->slot], streams->unflatten));
     }
     if (op->ticket)
-        GS_TRY(gs_tickets_record(&self->tickets, op->ticket, streams));
+        GS_TRY(record_ticket(&self->tickets, op->ticket, streams));
     return gs_timers_note(&self->timers, GS_MOMENT_DONE, transfer->first_bucket,
                           transfer->last_bucket, streams->unflatten);
 }
@@ -265,21 +256,26 @@ gradsync_status gs_pipeline_issue_ticket(gs_cuda_exchanger *self, const gs_trans
         if (gs_range_contains(ids, segments[i].tensor))
             tickets->of_tensor[segments[i].tensor] = ticket;
     if (!self->pipeline.in_flight.transfer)
-        return gs_tickets_record(tickets, ticket, &self->group->streams);
+        return record_ticket(tickets, ticket, &self->group->streams);
     self->pipeline.in_flight.ticket = ticket;
     return GRADSYNC_OK;
 }
 
 gradsync_status gs_cuda_await(gs_cuda_exchanger *self, gs_index_range ids, cudaStream_t stream) {
-    uint64_t ticket = gs_tickets_latest(&self->tickets, ids);
+    const gs_tickets *tickets = &self->tickets;
+    uint64_t ticket = 0;
+    for (size_t id = ids.begin; id < ids.end; id++)
+        ticket = gs_max(ticket, tickets->of_tensor[id]);
     const gs_transfer_op *held = &self->pipeline.in_flight;
     if (ticket && held->transfer && ticket == held->ticket) {
-        /* After a failure the shards may have been freed, so only earlier transfers are awaited.
-         */
+        /* After a failure the shards may have been freed, so only earlier transfers are awaited. */
         if (self->group->streams.signals->failed)
             ticket--;
         else
             GS_TRY(gs_pipeline_flush(self));
     }
-    return gs_tickets_await(&self->tickets, ticket, &self->group->streams, stream);
+    const gs_ticket_event *slot = &tickets->ring[ticket % tickets->num_events];
+    return ticket ? gs_streams_wait_for_event(&self->group->streams, slot->event, slot->capture_id,
+                                              stream)
+                  : GRADSYNC_OK;
 }

@@ -1,5 +1,4 @@
 /* A step on the GPU. */
-#include "backend/cuda/comm/comm.h"
 #include "backend/cuda/reducer/exchanger.h"
 
 /* ---- Weights and the summary ----------------------------------------------------------------- */
@@ -7,14 +6,19 @@
 gradsync_status gs_exchange_weights(gs_cuda_exchanger *self) {
     gs_collective collective =
         gs_summing(gs_device_buffer(self, GS_BUFFER_WEIGHTS), 1, GRADSYNC_F64);
-    if (self->work.layout->options.ordered)
+    if (self->staging.flow.route == GS_ROUTE_RANK_ORDER)
         collective.kind = GS_CALL_ALL_GATHER;
     return gs_comm_run(&self->group->comm, collective);
 }
 
+/* The summary holds the squares only if each rank measures just its own shards. */
+static bool sums_squares(const gs_cuda_exchanger *self) {
+    return gs_ends_in_shard(&self->staging.flow) && gs_layout_measures(self->work.layout);
+}
+
 gradsync_status gs_exchange_summary(gs_cuda_exchanger *self) {
     char *summary = gs_device_buffer(self, GS_BUFFER_SUMMARY);
-    size_t start = gs_summary_start(gs_sums_squares(self->work.layout));
+    size_t start = gs_summary_start(sums_squares(self));
     size_t words = (self->base.buffers.of[GS_BUFFER_SUMMARY].bytes - start) / sizeof(uint64_t);
     return gs_comm_run(&self->group->comm, gs_summing(summary + start, words, GRADSYNC_I64));
 }
@@ -28,14 +32,15 @@ gradsync_status gs_exchange_model_summary(gs_cuda_exchanger *self, cudaStream_t 
                               gs_device_buffer(self, GS_BUFFER_MODEL_SUMMARY), stream);
 }
 
-/* ---- Steps ----------------------------------------------------------------------------------- */
+/* ---- Sending buckets ------------------------------------------------------------------------- */
 
 gradsync_status gs_cuda_begin(gs_cuda_exchanger *self, const gs_step_args *step) {
     gs_streams *streams = &self->group->streams;
     self->step = step;
     self->scaling = (gs_scaling){.params = step->params,
                                  .known = step->weighted ? step->weight : step->params.ranks};
-    self->awaits_weights = step->weighted && !step->holds_shards && streams->communicates;
+    self->awaits_weights =
+        step->weighted && step->flow.scaling != GS_UNSCALED && streams->communicates;
     self->updated_buckets = 0;
     GS_TRY(gs_pipeline_open(self, step->captured));
     return step->captured ? GRADSYNC_OK : gs_timers_start(&self->timers, streams->flatten);
@@ -45,23 +50,22 @@ static gradsync_status exchange_weights_once(gs_cuda_exchanger *self) {
     if (!self->awaits_weights)
         return GRADSYNC_OK;
     const gs_layout *layout = self->work.layout;
+    const gs_dataflow *flow = &self->step->flow;
     gs_streams *streams = &self->group->streams;
     void *weights = gs_device_buffer(self, GS_BUFFER_WEIGHTS);
-    uint32_t own = layout->options.ordered ? (uint32_t)layout->rank : 0;
+    uint32_t own = flow->route == GS_ROUTE_RANK_ORDER ? (uint32_t)layout->rank : 0;
     gs_patch patch = {{gs_double_bits(self->step->weight)}, {own}, 1};
     self->awaits_weights = false;
     self->scaling.known = 0;
     self->scaling.weights = weights;
-    self->scaling.num_weights = (int32_t)gs_num_weights(layout);
+    self->scaling.num_weights = (int32_t)gs_num_weights(flow, layout->ranks);
     GS_CUDA(gs_launch_patch(weights, &patch, streams->flatten));
     GS_TRY(gs_stream_wait(streams, streams->flatten, streams->nccl));
     GS_TRY(gs_exchange_weights(self));
-    bool scales_before_sending = self->step->params.f16_wire || self->step->low_rank;
+    bool scales_before_sending = flow->scaling == GS_SCALED_BEFORE_AND_AFTER || flow->low_rank;
     return scales_before_sending ? gs_stream_wait(streams, streams->nccl, streams->flatten)
                                  : GRADSYNC_OK;
 }
-
-/* ---- Buckets --------------------------------------------------------------------------------- */
 
 static bool has_stale_in_place(const gs_cuda_exchanger *self, const gs_transfer *transfer) {
     const gs_segment *segments = self->staging.segments + transfer->first_segment;
@@ -77,54 +81,79 @@ static bool leaves_plain_sums(const gs_scaling *scaling, gradsync_dtype wire) {
     return gs_scale_is_identity(gs_scale_after(&scaling->params, scaling->known, wire));
 }
 
+static void set_source(const gs_cuda_exchanger *self, const gs_step_args *step, gs_move *flatten) {
+    flatten->tiles.all_flags = step->all_flags;
+    switch (step->flow.source) {
+    case GS_FROM_TENSOR:
+        flatten->source = GS_READ_CONTRIBUTION;
+        break;
+    case GS_FROM_TENSOR_PLUS_HELD:
+        flatten->source = GS_READ_PLUS_HELD;
+        flatten->operand = gs_device_buffer(self, GS_BUFFER_ACCUMULATOR);
+        break;
+    case GS_FROM_OUTER_CHANGE:
+        flatten->source = GS_READ_OUTER_CHANGE;
+        flatten->operand = gs_device_buffer(self, GS_BUFFER_OUTER_WEIGHTS);
+        flatten->factor = step->weighted ? step->weight : 1;
+        break;
+    }
+}
+
+static void set_destination(const gs_cuda_exchanger *self, const gs_dataflow *flow, gs_move *move) {
+    if (flow->adds_held_shard) {
+        move->source = GS_READ_PLUS_HELD;
+        move->operand = gs_device_buffer(self, GS_BUFFER_ACCUMULATOR);
+    }
+    if (gs_ends_in_buffer(flow)) {
+        move->destination = GS_WRITE_SUMS;
+        move->sums = gs_device_buffer(self, gs_destination_buffer(flow));
+    }
+}
+
+static void set_scaling(const gs_cuda_exchanger *self, const gs_dataflow *flow,
+                        gs_transfer_op *op) {
+    if (flow->scaling == GS_UNSCALED)
+        return;
+    op->flatten.scaling = op->unflatten.scaling = self->scaling;
+    op->flatten.scale = GS_BY_SCALING;
+    if (op->in_rank_order && flow->of[op->transfer->dtype].sum_is_result)
+        op->scale_sum_by = &self->scaling;
+    else
+        op->unflatten.scale = GS_BY_SCALING;
+}
+
 static gradsync_status reduce_transfer(gs_cuda_exchanger *self, const gs_transfer *transfer,
                                        bool is_followed) {
-    const gs_layout *layout = self->work.layout;
+    const gs_dataflow *flow = &self->step->flow;
     gs_step_summary *summary = gs_device_buffer(self, GS_BUFFER_SUMMARY);
-    gs_transfer_op op = gs_transfer_op_of(self, transfer, gs_reducing_call(layout));
-    gs_move *flatten = &op.flatten, *unflatten = &op.unflatten;
+    gs_transfer_op op = gs_reducing_op_of(self, transfer);
     op.is_followed = is_followed;
+    set_source(self, self->step, &op.flatten);
+    set_destination(self, flow, &op.unflatten);
+    set_scaling(self, flow, &op);
+    op.unflatten.squares = self->step->params.measure ? &summary->squares : NULL;
+    gs_exchanger_keep_shards(self, &op.unflatten.tiles);
 
-    flatten->scaling = unflatten->scaling = self->scaling;
-    flatten->in_step = flatten->by_scaling = true;
-    flatten->tiles.all_flags = self->step->all_flags;
-    char *accumulator = gs_device_buffer(self, GS_BUFFER_ACCUMULATOR);
-    if (self->step->add_held)
-        (layout->options.separate_shards ? unflatten : flatten)->held = accumulator;
-    if (self->step->holds_shards)
-        unflatten->hold_in = accumulator;
-    if (gs_layout_is_diloco(layout)) {
-        flatten->outer_weights = gs_device_buffer(self, GS_BUFFER_OUTER_WEIGHTS);
-        flatten->factor = self->step->weighted ? self->step->weight : 1;
-        unflatten->hold_in = accumulator;
-    }
+    /* The kernels pass over the tensors that go in place only if those need work. */
     if (has_stale_in_place(self, transfer))
-        flatten->tiles.count = transfer->tiles;
-
-    /* Scaling a sum before it is rounded to the tensor's own type saves a rounding. */
-    bool is_final = !unflatten->held && !self->step->holds_shards;
-    if (layout->options.ordered && layout->communicates && is_final &&
-        transfer->wire == gs_layout_result_type(layout, transfer->dtype))
-        op.scale_sum_by = &self->scaling;
-    unflatten->by_scaling = !op.scale_sum_by && !self->step->holds_shards;
-    unflatten->squares = self->step->params.measure ? &summary->squares : NULL;
-    gs_exchanger_keep_shards(self, &unflatten->tiles);
-    if (unflatten->squares || unflatten->tiles.shards ||
-        !leaves_plain_sums(&self->scaling, transfer->wire))
-        unflatten->tiles.count = transfer->tiles;
+        op.flatten.tiles.count = transfer->tiles;
+    if (op.unflatten.squares || gs_ends_in_separate_shard(flow) ||
+        !leaves_plain_sums(&self->scaling, transfer->wire.type))
+        op.unflatten.tiles.count = transfer->tiles;
     GS_TRY(gs_pipeline_run(self, &op));
-    if (!layout->options.separate_shards)
-        return GRADSYNC_OK;
-    return gs_pipeline_issue_ticket(self, transfer, (gs_index_range){0, layout->num_tensors});
+    gs_index_range all = {0, self->work.layout->num_tensors};
+    return gs_ends_in_separate_shard(flow) ? gs_pipeline_issue_ticket(self, transfer, all)
+                                           : GRADSYNC_OK;
 }
 
 gradsync_status gs_cuda_send(gs_cuda_exchanger *self, size_t bucket, bool finishing) {
     gs_streams *streams = &self->group->streams;
+    bool low_rank = self->step->flow.low_rank;
     GS_TRY(gs_timers_note(&self->timers, GS_MOMENT_READY, bucket, bucket, streams->flatten));
     GS_TRY(exchange_weights_once(self));
     gs_transfers transfers = gs_transfers_of_bucket(
-        &self->staging, self->step->low_rank ? GS_TRANSFER_VECTORS : GS_TRANSFER_REDUCE, bucket);
-    bool launches = transfers.begin < transfers.end || self->step->low_rank || finishing;
+        &self->staging, low_rank ? GS_TRANSFER_VECTORS : GS_TRANSFER_REDUCE, bucket);
+    bool launches = transfers.begin < transfers.end || low_rank || finishing;
     if (launches && bucket >= self->updated_buckets) {
         size_t first = self->updated_buckets;
         self->updated_buckets = finishing ? self->work.plan->num_buckets : bucket + 1;
@@ -132,7 +161,7 @@ gradsync_status gs_cuda_send(gs_cuda_exchanger *self, size_t bucket, bool finish
     }
     for (const gs_transfer *transfer = transfers.begin; transfer < transfers.end; transfer++)
         GS_TRY(reduce_transfer(self, transfer, finishing));
-    if (!self->step->low_rank)
+    if (!low_rank)
         return GRADSYNC_OK;
     GS_TRY(gs_pipeline_flush(self));
     return gs_cuda_low_rank_reduce(self, bucket, finishing);
@@ -188,7 +217,7 @@ static gradsync_status sum_summary(gs_cuda_exchanger *self) {
     GS_CUDA(gs_launch_summarise(&args, streams->flatten));
     GS_TRY(gs_stream_wait(streams, streams->flatten, streams->nccl));
     /* A summary without squares is sent while the last transfer is still being unflattened. */
-    if (gs_sums_squares(self->work.layout))
+    if (sums_squares(self))
         GS_TRY(gs_stream_wait(streams, streams->unflatten, streams->nccl));
     return streams->communicates ? gs_exchange_summary(self) : GRADSYNC_OK;
 }
@@ -248,7 +277,7 @@ static gradsync_status end(gs_cuda_exchanger *self, cudaStream_t caller) {
     if (!self->step->captured &&
         self->pipeline.operation.closed_before == streams->closed_operations)
         self->group->unverified = false;
-    if (self->step->holds_shards) {
+    if (self->step->flow.destination == GS_TO_HELD_SHARD) {
         /* Such a step has no summary, to compare the calls or to join these streams. */
         self->group->unverified |= streams->communicates;
         GS_TRY(gs_stream_wait(streams, streams->flatten, streams->unflatten));
@@ -285,19 +314,16 @@ gradsync_status gs_cuda_run_stage(gs_cuda_exchanger *self, gs_stage stage, cudaS
 gradsync_status gs_cuda_hold(gs_cuda_exchanger *self, const gs_step_args *step,
                              cudaStream_t stream) {
     gs_streams *streams = &self->group->streams;
-    char *accumulator = gs_device_buffer(self, gs_hold_buffer(self->work.layout));
     gs_stream_operation operation;
     GS_TRY(gs_streams_open(streams, streams->flatten, false, false, &operation));
     GS_TRY(gs_exchanger_update_sources(self, 0, self->work.plan->num_buckets, streams->flatten));
     gs_transfers transfers = gs_all_transfers(&self->staging, GS_TRANSFER_ALL);
     for (const gs_transfer *transfer = transfers.begin; transfer < transfers.end; transfer++) {
         gs_move move = {.tiles = gs_exchanger_tiles(self, transfer),
-                        .wire = gs_dtype_for_sums(transfer->dtype),
-                        .in_step = true,
-                        .factor = 1,
-                        .held = step->add_held ? accumulator : NULL,
-                        .hold_in = accumulator};
-        move.tiles.all_flags = step->all_flags;
+                        .wire = step->flow.of[transfer->dtype].wire.type,
+                        .factor = 1};
+        set_source(self, step, &move);
+        set_destination(self, &step->flow, &move);
         GS_CUDA(gs_launch_flatten(&move, streams->flatten));
     }
     return gs_streams_close(&operation, streams->flatten, stream);
