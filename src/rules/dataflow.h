@@ -16,7 +16,7 @@ typedef enum gs_flow_source {
 typedef enum gs_route {
     GS_ROUTE_NONE,       /* nothing leaves this rank */
     GS_ROUTE_COLLECTIVE, /* an all-reduce, or a reduce-scatter if the result is a shard */
-    GS_ROUTE_RANK_ORDER /* all-to-all and a sum; then an all-gather, unless the result is a shard */
+    GS_ROUTE_RANK_ORDER  /* all-to-all, a sum, and an all-gather unless the result is a shard */
 } gs_route;
 
 typedef enum gs_flow_destination {
@@ -57,7 +57,7 @@ typedef struct gs_dataflow {
     gs_flow_destination destination;
     gs_flow_scaling scaling;
     bool adds_held_shard; /* to the ranks' sum */
-    bool low_rank; /* matrices are sent as factors, and the rest is about the other tensors */
+    bool low_rank;        /* matrices go as factors; the wires are then the other tensors' */
     gs_flow_types of[GS_FLOAT_DTYPES];
 } gs_dataflow;
 

@@ -3,11 +3,6 @@
  */
 #include "backend/host/exchanger.h"
 
-#include "backend/host/host.h"
-#include "rules/layout.h"
-
-#include <stdatomic.h>
-
 /* The ranks take the pieces of an all-reduce as they come, so that none waits for a slower one. The
  * bits do not depend on who takes a piece. */
 enum {

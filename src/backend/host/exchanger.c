@@ -1,9 +1,6 @@
 /* A reducer's memory, and what it does between steps. */
 #include "backend/host/exchanger.h"
 
-#include "backend/host/kernels/kernels.h"
-#include "base/dtype.h"
-
 #include <stdlib.h>
 
 static gradsync_status allocate(gs_host_exchanger *self) {

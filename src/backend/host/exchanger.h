@@ -2,7 +2,6 @@
 #ifndef GRADSYNC_BACKEND_HOST_EXCHANGER_H
 #define GRADSYNC_BACKEND_HOST_EXCHANGER_H
 
-#include "backend/backend.h"
 #include "backend/host/host.h"
 
 /* ---- Direct transfers ------------------------------------------------------------------------ */

@@ -1,7 +1,5 @@
 #include "backend/host/exchanger.h"
 
-#include "backend/host/kernels/kernels.h"
-
 static float *factors(const gs_host_exchanger *self, gs_buffer_id id) {
     return gs_buffer_address(&self->base, id);
 }
@@ -22,7 +20,6 @@ static bool find_matrix(const gs_host_exchanger *self, size_t id, gs_factored *m
                       .residual = (float *)(accumulator + tensor->accumulator_at),
                       .scale = gs_scale_for_low_rank(&self->step->params, self->weight),
                       .no_values = flags & GS_SOURCE_STALE,
-
                       .p = factors(self, GS_BUFFER_P) + tensor->matrix.p_at,
                       .q = factors(self, GS_BUFFER_Q) + tensor->matrix.q_at,
                       .own_q = factors(self, GS_BUFFER_OWN_Q) + tensor->matrix.q_at,

@@ -2,8 +2,6 @@
  * and the calling thread exchanges the rest when it has to wait. Both make the same transfers, so
  * ranks need not agree on which thread does what. */
 #include "backend/host/exchanger.h"
-#include "backend/host/kernels/kernels.h"
-#include "base/dtype.h"
 #include "base/trace.h"
 
 /* ---- DiLoCo ---------------------------------------------------------------------------------- */

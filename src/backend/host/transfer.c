@@ -1,10 +1,7 @@
 /* A large all-reduce has three stages a round. Each rank posts its contributions to the other
  * ranks' slices; reduces its own slice, leaving the result in place of a contribution; and collects
  * the other results. The stages of three rounds are interleaved, so that ranks seldom wait. */
-#include "backend/host/host.h"
-
 #include "backend/host/exchanger.h"
-#include "rules/layout.h"
 
 enum {
     ALIGNMENT = 32,

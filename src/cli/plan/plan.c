@@ -2,7 +2,6 @@
 #include "cli/plan/plan.h"
 #include "base/portable.h"
 #include "cli/common/common.h"
-#include "rules/layout.h"
 #include "rules/stages.h"
 
 #include <math.h>

@@ -112,10 +112,10 @@ static size_t in_place_bytes(const gs_staging_plan *staging, const gs_transfer *
     return gs_wire_bytes(transfer->wire, count * (size_t)transfer->parts);
 }
 
-static uint64_t shape_of(const gs_cuda_exchanger *self, const gs_transfer_op *op) {
-    const gs_transfer *transfer = op->transfer;
-    const gs_segment *segments = self->staging.segments + transfer->first_segment;
-    uint64_t shape = gs_mix(gs_mix(op->call, transfer->wire.type), transfer->part_bytes);
+static uint64_t shape_of(const gs_staging_plan *staging, const gs_transfer *transfer,
+                         gs_call_kind call) {
+    const gs_segment *segments = staging->segments + transfer->first_segment;
+    uint64_t shape = gs_mix(gs_mix(call, transfer->wire.type), transfer->part_bytes);
     for (size_t i = transfer->num_staged; i < transfer->num_segments; i++)
         shape = gs_mix(shape, segments[i].count);
     return shape;
@@ -149,12 +149,12 @@ static gradsync_status run_transfers(gs_cuda_exchanger *self, gs_key_set *shapes
     gs_transfers transfers = expected_transfers(self);
     for (const gs_transfer *transfer = transfers.begin; transfer < transfers.end; transfer++) {
         bool gathers = transfer >= gs_all_transfers(&self->staging, GS_TRANSFER_GATHER).begin;
-        gs_transfer_op op = gathers ? gs_transfer_op_of(self, transfer, GS_CALL_ALL_GATHER)
-                                    : gs_reducing_op_of(self, transfer);
+        gs_call_kind call = gathers ? GS_CALL_ALL_GATHER : gs_reducing_call(&self->staging.flow);
         bool is_new;
-        GS_TRY(gs_key_set_add(shapes, shape_of(self, &op), &is_new));
+        GS_TRY(gs_key_set_add(shapes, shape_of(&self->staging, transfer, call), &is_new));
         if (!is_new)
             continue;
+        gs_transfer_op op = gs_transfer_op_of(self, transfer, call);
         size_t bytes = in_place_bytes(&self->staging, transfer);
         gs_dummy_buffer dummy = {self->dummy_buffer, gs_divide_up(bytes, max_dummy_bytes)};
         GS_TRY(gs_pipeline_communicate(self, &op, &dummy));

@@ -133,8 +133,10 @@ gradsync_status gs_cuda_restart(gs_cuda_exchanger *self, bool after_failure);
 /* An op that moves the transfer's staged tensors in all parts, bit for bit. */
 gs_transfer_op gs_transfer_op_of(const gs_cuda_exchanger *self, const gs_transfer *transfer,
                                  gs_call_kind call);
-/* The same with the collective that the reducer's route and destination ask for. */
-gs_transfer_op gs_reducing_op_of(const gs_cuda_exchanger *self, const gs_transfer *transfer);
+
+static inline gs_call_kind gs_reducing_call(const gs_dataflow *flow) {
+    return gs_ends_in_shard(flow) ? GS_CALL_REDUCE_SCATTER : GS_CALL_ALL_REDUCE;
+}
 
 /* Starts self->pipeline.operation on the flatten stream. The caller closes it, after a flush. */
 gradsync_status gs_pipeline_open(gs_cuda_exchanger *self, bool captured);
@@ -191,9 +193,8 @@ gradsync_status gs_cuda_low_rank_apply(gs_cuda_exchanger *self);
 
 /* ---- Steps ----------------------------------------------------------------------------------- */
 
-/* A step on the GPU. Unless it fails, nothing here allocates or waits for the device. */
-
-/* These implement the operations of gs_backend_ops that have the same names. */
+/* These implement the operations of gs_backend_ops that have the same names. Unless a step fails,
+ * none of them allocates or waits for the device. */
 gradsync_status gs_cuda_begin(gs_cuda_exchanger *self, const gs_step_args *step);
 gradsync_status gs_cuda_send(gs_cuda_exchanger *self, size_t bucket, bool finishing);
 gradsync_status gs_cuda_run_stage(gs_cuda_exchanger *self, gs_stage stage, cudaStream_t stream);

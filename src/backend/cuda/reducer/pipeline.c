@@ -75,18 +75,12 @@ gs_transfer_op gs_transfer_op_of(const gs_cuda_exchanger *self, const gs_transfe
                     .factor = 1};
     move.tiles.count = transfer->staged_tiles;
     gs_transfer_op op = {.transfer = transfer, .call = call, .flatten = move, .unflatten = move};
+    const gs_dataflow *flow = &self->staging.flow;
+    op.in_rank_order = flow->route == GS_ROUTE_RANK_ORDER && call == gs_reducing_call(flow);
     /* Unflatten can keep a failed transfer's garbage out of the tensors only if all are staged:
      * NCCL overwrites the others regardless. */
     if (gs_layout_stages_all(layout) && layout->communicates)
         op.unflatten.failed = gs_device_buffer(self, GS_BUFFER_FAILED);
-    return op;
-}
-
-gs_transfer_op gs_reducing_op_of(const gs_cuda_exchanger *self, const gs_transfer *transfer) {
-    const gs_dataflow *flow = &self->staging.flow;
-    gs_transfer_op op = gs_transfer_op_of(
-        self, transfer, gs_ends_in_shard(flow) ? GS_CALL_REDUCE_SCATTER : GS_CALL_ALL_REDUCE);
-    op.in_rank_order = flow->route == GS_ROUTE_RANK_ORDER;
     return op;
 }
 

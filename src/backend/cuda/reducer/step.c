@@ -126,7 +126,7 @@ static gradsync_status reduce_transfer(gs_cuda_exchanger *self, const gs_transfe
                                        bool is_followed) {
     const gs_dataflow *flow = &self->step->flow;
     gs_step_summary *summary = gs_device_buffer(self, GS_BUFFER_SUMMARY);
-    gs_transfer_op op = gs_reducing_op_of(self, transfer);
+    gs_transfer_op op = gs_transfer_op_of(self, transfer, gs_reducing_call(flow));
     op.is_followed = is_followed;
     set_source(self, self->step, &op.flatten);
     set_destination(self, flow, &op.unflatten);
