@@ -1,3 +1,4 @@
+/* The one place where the options decide what a step does with a tensor. */
 #include "rules/dataflow.h"
 
 static gs_flow_source source_of(const gs_layout *layout, gs_step_facts step) {
