@@ -142,12 +142,12 @@ def case_new_group() -> None:
 
 def case_refusals_leave_the_group_working() -> None:
     tensor = of(RANK)
-    with raises("does not support send"):
+    with raises("does not support send.*new_group"):
         dist.send(tensor, (RANK + 1) % SIZE)
     with raises("ReduceOp.PRODUCT"):
         dist.all_reduce(tensor, dist.ReduceOp.PRODUCT)
-    with raises("torch.int64 by AVG"):
-        dist.all_reduce(tensor.long(), dist.ReduceOp.AVG)
+    with raises("torch.bool by AVG"):
+        dist.all_reduce(tensor.bool(), dist.ReduceOp.AVG)
     with raises("sparse"):
         dist.all_reduce(tensor.to_sparse())
     with raises(r"\[6\] elements, but needs"):

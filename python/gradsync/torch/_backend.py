@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import socket
 import time
+import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -16,10 +18,11 @@ import torch.distributed as dist
 from gradsync import GroupFailed, Op, Refused, id_create
 from gradsync.torch import _tensors
 from gradsync.torch._collectives import Collectives, Tensors, op_name
-from gradsync.torch._internals import with_private_methods
+from gradsync.torch._internals import profiled, with_private_methods
 from gradsync.torch._work import CudaLane, HostLane
 
 _CPU = torch.device("cpu")
+_POINT_TO_POINT = 'give those ranks a group of their own, with new_group(backend="nccl") or "gloo"'
 Lanes = dict[str, HostLane | CudaLane]
 
 
@@ -70,40 +73,76 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(rank, size)
         self._rank, self._size, self._timeout_s = rank, size, timeout.total_seconds()
         self._name = self._description = ""
-        # A store outlives destroy_process_group(), and still holds the earlier group's keys.
-        self._store = dist.PrefixStore(f"gradsync{store.add(f'groups of {rank}', 1)}", store)
         self._lanes: Lanes = {}
-        self._store.set(f"host of {rank}", socket.gethostname())
+        self._store = store
         if rank == 0:
-            hosts = {self._await(f"host of {other}", other) for other in range(size)}
-            self._store.set("machines", str(len(hosts)))
-        self._on_one_machine = int(self._await("machines", 0)) == 1
+            self._gather_ranks()
+        else:
+            self._answer_rank_0()
+        self._on_one_machine = int(self._await_rank_0("machines")) == 1
         if self._on_one_machine or not torch.cuda.is_available():
             self._lane(_CPU)
 
-    def _await(self, key: str, rank: int) -> bytes:
-        """The store's own waits do not see Ctrl-C."""
+    # A store outlives destroy_process_group() and torchrun's restarts, and then holds the keys of
+    # earlier groups. So rank 0 makes up a prefix, and sends it to a key that each rank has made up.
+
+    def _gather_ranks(self) -> None:
+        shared, prefix, hosts = self._store, uuid.uuid4().hex, {socket.gethostname().encode()}
+        self._store = dist.PrefixStore(prefix, shared)
+        missing = set(range(1, self._size))
+        for _ in self._polls(lambda: min(missing)):
+            for rank in sorted(missing):
+                if self._store.check([f"host of {rank}"]):
+                    hosts.add(bytes(self._store.get(f"host of {rank}")))
+                    missing.remove(rank)
+                elif shared.check([f"inbox of {rank}"]):
+                    shared.set(shared.get(f"inbox of {rank}").decode(), prefix)
+            if not missing:
+                break
+        self._store.set("machines", str(len(hosts)))
+
+    def _answer_rank_0(self) -> None:
+        inbox = uuid.uuid4().hex
+        self._store.set(f"inbox of {self._rank}", inbox)
+        self._store = dist.PrefixStore(self._await_rank_0(inbox).decode(), self._store)
+        self._store.set(f"host of {self._rank}", socket.gethostname())
+
+    def _polls(self, awaited: Callable[[], int]) -> Iterator[None]:
+        """Paces a wait for another rank, since the store's own waits do not see Ctrl-C."""
         start = time.monotonic()
-        while not self._store.check([key]):
-            waited = time.monotonic() - start
-            if waited > self._timeout_s:
-                message = f"timed out after {self._timeout_s:g} s waiting for rank {rank} to join"
-                raise GroupFailed(message, "TIMEOUT")
+        while (waited := time.monotonic() - start) <= self._timeout_s:
+            yield
             for lane in self._lanes.values():
                 lane.group.check()
             time.sleep(min(0.1, 0.001 + waited / 10))
+        message = f"timed out after {self._timeout_s:g} s waiting for rank {awaited()} to join"
+        raise GroupFailed(message, "TIMEOUT")
+
+    def _await_rank_0(self, key: str) -> bytes:
+        for _ in self._polls(lambda: 0):
+            if self._store.check([key]):
+                break
         return bytes(self._store.get(key))
+
+    def _bind(self, device: torch.device | None) -> None:
+        if device and device.type == "cuda" and device.index is not None:
+            self.bound_device_id = self.bound_device_id or device
+
+    def _own_gpu(self) -> torch.device:
+        if used := self._lanes.get("cuda"):
+            return used.device
+        bound: torch.device | None = self.bound_device_id
+        return bound or torch.device("cuda", torch.cuda.current_device())
 
     def _lane(self, device: torch.device) -> HostLane | CudaLane:
         # Host memory cannot span machines, so CPU tensors then pass through the GPU.
         if device == _CPU and not self._on_one_machine and torch.cuda.is_available():
-            used = self._lanes.get("cuda")
-            device = used.device if used else torch.device("cuda", torch.cuda.current_device())
+            device = self._own_gpu()
         if device.type not in self._lanes:
             key = f"id for {device.type}"
             if self._rank == 0:
                 self._store.set(key, id_create())
-            place = self._await(key, 0), self._rank, self._size
+            place = self._await_rank_0(key), self._rank, self._size
             group = _tensors.join(device, place, self._timeout_s)
             self._lanes[device.type] = (
                 HostLane(group) if device == _CPU else CudaLane(group, device)
@@ -116,7 +155,7 @@ class ProcessGroup(dist.ProcessGroup):
         return lane
 
     def _submit(
-        self, outputs: Tensors, inputs: Tensors, task: Callable[[Collectives], object]
+        self, name: str, outputs: Tensors, inputs: Tensors, task: Callable[[Collectives], object]
     ) -> Any:
         tensors = [*outputs, *inputs]
         for tensor in tensors:
@@ -131,7 +170,7 @@ class ProcessGroup(dist.ProcessGroup):
         def run() -> None:
             task(collectives)
 
-        return lane.submit(run, tensors, list(outputs))
+        return profiled(f"gradsync:{name}", lambda: lane.submit(run, tensors, list(outputs)))
 
     def _check_parts(self, name: str, parts: Tensors, part: torch.Tensor, whole: bool) -> None:
         """`parts` is a tensor like `part` for each rank or, if `whole`, one for them all."""
@@ -154,44 +193,52 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
         pairs = [(tensor.data, _op(opts, tensor)) for tensor in tensors]
-        return self._submit(tensors, [], _each(Collectives.all_reduce, pairs))
+        return self._submit("all_reduce", tensors, [], _each(Collectives.all_reduce, pairs))
 
     def reduce(self, tensors: Any, opts: Any = None) -> Any:
         tensor = _one("reduce", tensors).data
         op, root = _op(opts, tensor), self._check_root(opts)
-        return self._submit([tensor], [], lambda run: run.all_reduce(tensor, op, root))
+        return self._submit("reduce", [tensor], [], lambda run: run.all_reduce(tensor, op, root))
 
     def broadcast(self, tensors: Any, opts: Any = None) -> Any:
         tensor, root = _one("broadcast", tensors).data, self._check_root(opts)
-        return self._submit([tensor], [], lambda run: run.broadcast(tensor, root))
+        return self._submit("broadcast", [tensor], [], lambda run: run.broadcast(tensor, root))
 
     def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Any:
         bare = isinstance(input_tensors, torch.Tensor)
         outputs = [t.data for t in (output_tensors if bare else _one("all_gather", output_tensors))]
         tensor = _one("all_gather", input_tensors).data
         self._check_parts("all_gather", outputs, tensor, whole=False)
-        return self._submit(outputs, [tensor], lambda run: run.all_gather(outputs, tensor))
+        return self._submit(
+            "all_gather", outputs, [tensor], lambda run: run.all_gather(outputs, tensor)
+        )
 
     def gather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Any:
         tensor, outputs, root = _one("gather", input_tensors).data, [], self._check_root(opts)
         if root == self._rank:
             outputs = [output.data for output in _one("gather", output_tensors)]
             self._check_parts("gather", outputs, tensor, whole=False)
-        return self._submit(outputs, [tensor], lambda run: run.gather(outputs, tensor, root))
+        return self._submit(
+            "gather", outputs, [tensor], lambda run: run.gather(outputs, tensor, root)
+        )
 
     def scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Any:
         output, inputs, root = _one("scatter", output_tensors).data, [], self._check_root(opts)
         if root == self._rank:
             inputs = [tensor.data for tensor in _one("scatter", input_tensors)]
             self._check_parts("scatter", inputs, output, whole=False)
-        return self._submit([output], inputs, lambda run: run.scatter(output, inputs, root))
+        return self._submit(
+            "scatter", [output], inputs, lambda run: run.scatter(output, inputs, root)
+        )
 
     def reduce_scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Any:
         output = _one("reduce_scatter", output_tensors).data
         inputs = [tensor.data for tensor in _one("reduce_scatter", input_tensors)]
         self._check_parts("reduce_scatter", inputs, output, whole=False)
         op = _op(opts, output)
-        return self._submit([output], inputs, lambda run: run.reduce_scatter(output, inputs, op))
+        return self._submit(
+            "reduce_scatter", [output], inputs, lambda run: run.reduce_scatter(output, inputs, op)
+        )
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
@@ -199,7 +246,7 @@ class ProcessGroup(dist.ProcessGroup):
         pairs = [([whole.data], part.data) for whole, part in zip(outputs, inputs, strict=True)]
         for pair in pairs:
             self._check_parts("all_gather_into_tensor", *pair, whole=True)
-        return self._submit(outputs, inputs, _each(Collectives.all_gather, pairs))
+        return self._submit("all_gather", outputs, inputs, _each(Collectives.all_gather, pairs))
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
@@ -210,7 +257,9 @@ class ProcessGroup(dist.ProcessGroup):
         ]
         for part, wholes, _ in calls:
             self._check_parts("reduce_scatter_tensor", wholes, part, whole=True)
-        return self._submit(outputs, inputs, _each(Collectives.reduce_scatter, calls))
+        return self._submit(
+            "reduce_scatter", outputs, inputs, _each(Collectives.reduce_scatter, calls)
+        )
 
     def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = None) -> Any:
         return self.all_gather_single_coalesced([output], [input], opts)
@@ -231,7 +280,7 @@ class ProcessGroup(dist.ProcessGroup):
         if len(dtypes := {str(tensor.dtype) for tensor in (*outputs, *inputs)}) > 1:
             raise Refused(f"all_to_all got tensors of {' and '.join(sorted(dtypes))}")
         call = [t.data for t in outputs], output_counts, [t.data for t in inputs], input_counts
-        return self._submit(outputs, inputs, lambda run: run.all_to_all(*call))
+        return self._submit("all_to_all", outputs, inputs, lambda run: run.all_to_all(*call))
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
         output_counts, input_counts = ([t.numel() for t in side] for side in (outputs, inputs))
@@ -252,20 +301,32 @@ class ProcessGroup(dist.ProcessGroup):
         return self._exchange([output], output_counts, [input], input_counts)
 
     def barrier(self, opts: Any = None) -> Any:
-        if isinstance(lane := self._lanes.get("cuda"), CudaLane) and self._on_one_machine:
-            lane.submit(lane.group.barrier, [], [])
-        return self._submit([], [], Collectives.barrier)
+        """As with NCCL, the work on the current stream ends first."""
+        self._bind(getattr(opts, "device", None))
+        limit_s = getattr(opts, "timeout", timedelta()).total_seconds()
+        timeouts = (limit_s if limit_s > 0 else self._timeout_s), self._timeout_s
+        if self._on_one_machine and (lane := self._lanes.get("cuda")):
+            lane.submit(lambda: Collectives(lane.group, lane.device).barrier(*timeouts), [], [])
+        elif self._on_one_machine and torch.cuda.is_initialized():
+            _tensors.await_current_stream(self._own_gpu(), self._lanes["cpu"].group)
+        return self._submit("barrier", [], [], lambda run: run.barrier(*timeouts))
 
     # These are the names in earlier versions of PyTorch.
     alltoall_base = all_to_all_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
-    send = _refusal("send")
-    recv = recv_anysource = _refusal("recv")
+    send = _refusal(f"send; {_POINT_TO_POINT}")
+    recv = recv_anysource = _refusal(f"recv; {_POINT_TO_POINT}")
     allgather_coalesced = _refusal("all_gather_coalesced")
     monitored_barrier = _refusal("monitored_barrier; its barrier names late ranks already")
     coalesce = _refusal("coalescing on a device")
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        """Applies to the calls that follow."""
+        self._timeout_s = timeout.total_seconds()
+        for lane in self._lanes.values():
+            lane.submit(functools.partial(lane.group.set_timeout, self._timeout_s), [], [])
 
     def abort(self) -> None:
         for lane in self._lanes.values():
@@ -290,9 +351,16 @@ class ProcessGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    def device_types(self) -> list[torch.device]:
+        """Across machines CPU tensors share the GPU's order, so another thread may not use them."""
+        names = ["cpu"] if "cpu" in self._lanes else []
+        return [torch.device(name) for name in names + ["cuda"] * torch.cuda.is_available()]
+
     def backend_for(self, device: torch.device) -> ProcessGroup:
+        self._bind(device)  # this call is all that a new group learns of `device_id`
         return self
 
+    get_backend = backend_for
     group_name = property(getGroupName)
     group_desc = property(getGroupDesc)
     supports_splitting = supports_coalescing = False

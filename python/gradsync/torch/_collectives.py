@@ -1,6 +1,6 @@
 """torch.distributed's collectives, made of the library's, which work in place on flat memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ def op_name(op: Any, dtype: torch.dtype) -> Op:
     if name not in _OPS:
         raise Refused(f"the gradsync backend does not support ReduceOp.{name}", "UNSUPPORTED")
     real = dtype.to_real() if dtype.is_complex and name in ("SUM", "AVG") else dtype
-    if real not in (*DTYPES, *_WIDENED) or (name == "AVG" and not real.is_floating_point):
+    if real not in (*DTYPES, *_WIDENED) or (name == "AVG" and real == torch.bool):
         raise Refused(f"the gradsync backend cannot reduce {dtype} by {name}", "UNSUPPORTED")
     return _OPS[name]
 
@@ -74,11 +74,18 @@ class Collectives:
         flat = self._flat(tensors, copy)
         return flat.int() if flat.dtype in _WIDENED else flat
 
+    def _reduce(self, collective: Callable[[Buffer, Op], None], flat: torch.Tensor, op: Op) -> None:
+        """As with NCCL, the average of integers is their sum divided and truncated."""
+        truncates = op == "average" and not (flat.is_floating_point() or flat.is_complex())
+        collective(self._buffer(flat), "sum" if truncates else op)
+        if truncates:
+            flat.div_(self._size, rounding_mode="trunc")
+
     def all_reduce(self, tensor: torch.Tensor, op: Op, root: int | None = None) -> None:
         """With a root, the other ranks' tensors stay as they are."""
         receives = root in (None, self._rank)
         flat = self._reducible([tensor], copy=not receives)
-        self._group.all_reduce(self._buffer(flat), op)
+        self._reduce(self._group.all_reduce, flat, op)
         if receives:
             _write([tensor], flat)
 
@@ -101,7 +108,7 @@ class Collectives:
 
     def reduce_scatter(self, output: torch.Tensor, inputs: Tensors, op: Op) -> None:
         flat = self._reducible(inputs, copy=True)
-        self._group.reduce_scatter(self._buffer(flat), op)
+        self._reduce(self._group.reduce_scatter, flat, op)
         _write([output], flat.narrow(0, self._rank * output.numel(), output.numel()))
 
     def all_to_all(
@@ -132,5 +139,7 @@ class Collectives:
         """Only the root has `parts`."""
         return parts or [like.new_empty(0)], [like.numel() if parts else 0] * self._size
 
-    def barrier(self) -> None:
+    def barrier(self, timeout_s: float, usual_timeout_s: float) -> None:
+        self._group.set_timeout(timeout_s)
         self._group.barrier()
+        self._group.set_timeout(usual_timeout_s)

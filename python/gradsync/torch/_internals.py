@@ -23,10 +23,26 @@ _PROCESS_GROUP_METHODS = {
 }
 
 
+def _device_types(group: Any) -> Any:
+    """Empty while PyTorch sets the group up, or it would attach hooks that need a C++ backend."""
+    return group.device_types() if group in torch.distributed.distributed_c10d._world.pg_map else []
+
+
 def with_private_methods(process_group: _Class) -> _Class:
     for private, public in _PROCESS_GROUP_METHODS.items():
         setattr(process_group, private, getattr(process_group, public))
+    process_group._device_types = property(_device_types)  # type: ignore[attr-defined]
     return process_group
+
+
+def profiled(name: str, start: Callable[[], Any]) -> Any:
+    """Starts a work. Under PyTorch's profiler, an event then lasts until its future is complete."""
+    if not torch.autograd._profiler_enabled():
+        return start()
+    with torch.profiler.record_function(name) as event:
+        work = start()
+        event._call_end_callbacks_on_future(work.future)
+    return work
 
 
 def backward_task() -> int:
