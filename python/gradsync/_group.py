@@ -310,6 +310,29 @@ class Group:
         code = choose("op", OPS, op)
         self._in_place(library.gradsync_reduce_scatter, data, self.num_workers, stream, code)
 
+    def reduce_scatter_to(
+        self, data: Array, part: Array, op: Op = "average", *, stream: Stream = None
+    ) -> None:
+        """Collective. The same, but `data` is only read, and this rank's result goes to `part`."""
+        source, own = (
+            describe("data", data, self._memory, False),
+            describe("part", part, self._memory),
+        )
+        if (source.dtype, source.count) != (own.dtype, own.count * self.num_workers):
+            raise Refused(
+                f"data has {source.count} of {source.dtype}, which is not {self.num_workers} parts "
+                f"of {own.count} {own.dtype}"
+            )
+        self._handle.call(
+            library.gradsync_reduce_scatter_to,
+            source.address,
+            own.address,
+            own.count,
+            DTYPES[own.dtype],
+            choose("op", OPS, op),
+            stream_for(stream, [source, own], self._device),
+        )
+
     def all_gather(self, data: Array, *, stream: Stream = None) -> None:
         """Collective. `data` has an equal part for each rank, and every rank gets all of them."""
         self._in_place(library.gradsync_all_gather, data, self.num_workers, stream)

@@ -196,6 +196,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "all_reduce": [Status, Handle, Address, c_size_t, Enum, Enum, Stream],
     "broadcast": [Status, Handle, Address, c_size_t, Enum, c_int, Stream],
     "reduce_scatter": [Status, Handle, Address, c_size_t, Enum, Enum, Stream],
+    "reduce_scatter_to": [Status, Handle, Address, Address, c_size_t, Enum, Enum, Stream],
     "all_gather": [Status, Handle, Address, c_size_t, Enum, Stream],
     "all_to_all": [Status, Handle, Address, Sizes, Address, Sizes, Enum, Stream],
     "broadcast_host": [Status, Handle, Address, c_size_t, c_int],

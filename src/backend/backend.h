@@ -181,9 +181,10 @@ typedef struct gs_backend_ops {
     void (*deallocate)(gs_backend *backend, gs_allocation *allocation);
 
     /* ---- Plain collectives: only if the group communicates. The count may be 0. ---- */
-    /* ALL_REDUCE, BROADCAST, REDUCE_SCATTER or ALL_GATHER. */
+    /* ALL_REDUCE, BROADCAST, REDUCE_SCATTER or ALL_GATHER. `result` is NULL unless a reduce-scatter
+     * is not in place. */
     gradsync_status (*collective)(gs_backend *backend, const gs_logged_call *entry, void *data,
-                                  gradsync_stream stream);
+                                  void *result, gradsync_stream stream);
     /* SCALARS or BROADCAST_HOST, of values in host memory. Blocks. */
     gradsync_status (*scalars)(gs_backend *backend, const gs_logged_call *entry, void *values);
     /* Also on a rank that does not communicate. The ranks agree on the counts. */

@@ -71,6 +71,37 @@ RANK_TEST(collectives, reduce_scatter_of_every_type_and_op, .ranks = {1, 3}) {
     for_each_reduction(check_reduce_scatter);
 }
 
+static void check_reduce_scatter_to(gradsync_dtype dtype, gradsync_op op, size_t count) {
+    tensor data = own_values(dtype, count * me.size), parts = own_values(dtype, count * me.size);
+    char *part = (char *)parts.data + count * me.rank * size_of(dtype);
+    OK(gradsync_reduce_scatter_to(me.group, data.data, part, count, dtype, op, me.stream));
+    check_combined(parts, op, count * me.rank, count);
+    CHECK_GENERATED(data, whole_value, key_of(me.rank, 0, 0));
+}
+
+RANK_TEST(collectives, reduce_scatter_to_leaves_its_input, .ranks = {1, 3}) {
+    for_each_reduction(check_reduce_scatter_to);
+    tensor ones = new_filled(GRADSYNC_F32, 2 * (size_t)me.size, 1),
+           part = new_filled(GRADSYNC_F32, 2, 7);
+    OK(gradsync_reduce_scatter_to(me.group, ones.data, part.data, 2, GRADSYNC_F32, GRADSYNC_SUM,
+                                  me.stream));
+    CHECK_ALL(part, me.size);
+}
+
+RANK_TEST(collectives, reduce_scatter_to_refuses_buffers_that_it_cannot_keep_apart,
+          .ranks = {1, 2}) {
+    float *data = new_tensor(GRADSYNC_F32, 8).data;
+    void *allocated;
+    OK(gradsync_allocate(me.group, 64, &allocated));
+    float *parts[] = {data + 1, NULL, allocated};
+    static const char *const causes[] = {"overlap", "part is NULL", "gradsync_allocate"};
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        FAILS(gradsync_reduce_scatter_to(me.group, data, parts[i], 2, GRADSYNC_F32, GRADSYNC_SUM,
+                                         me.stream),
+              i < 2 ? GRADSYNC_ERR_ARGUMENT : GRADSYNC_ERR_UNSUPPORTED, causes[i]);
+    OK(gradsync_barrier(me.group));
+}
+
 static void for_each_move(void (*check)(gradsync_dtype, size_t count)) {
     for (gradsync_dtype dtype = GRADSYNC_F32; dtype <= GRADSYNC_U8; dtype++) {
         for (size_t i = 0; i < COUNT_OF(counts); i++) {

@@ -69,6 +69,8 @@ def _one(name: str, items: Any) -> Any:
 class ProcessGroup(dist.ProcessGroup):
     """Holds a host group if all ranks share a machine, and a CUDA group from its first use."""
 
+    bound_device_id: torch.device | None
+
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
         self._rank, self._size, self._timeout_s = rank, size, timeout.total_seconds()
@@ -131,8 +133,7 @@ class ProcessGroup(dist.ProcessGroup):
     def _own_gpu(self) -> torch.device:
         if used := self._lanes.get("cuda"):
             return used.device
-        bound: torch.device | None = self.bound_device_id
-        return bound or torch.device("cuda", torch.cuda.current_device())
+        return self.bound_device_id or torch.device("cuda", torch.cuda.current_device())
 
     def _lane(self, device: torch.device) -> HostLane | CudaLane:
         # Host memory cannot span machines, so CPU tensors then pass through the GPU.

@@ -1,6 +1,7 @@
 """torch.distributed's collectives, made of the library's, which work in place on flat memory."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -107,9 +108,10 @@ class Collectives:
         _write(outputs, flat)
 
     def reduce_scatter(self, output: torch.Tensor, inputs: Tensors, op: Op) -> None:
-        flat = self._reducible(inputs, copy=True)
-        self._reduce(self._group.reduce_scatter, flat, op)
-        _write([output], flat.narrow(0, self._rank * output.numel(), output.numel()))
+        part = self._reducible([output], copy=False)
+        flat = self._reducible(inputs, copy=_share_memory(part, inputs[0]))
+        self._reduce(partial(self._group.reduce_scatter_to, self._buffer(flat)), part, op)
+        _write([output], part)
 
     def all_to_all(
         self, outputs: Tensors, output_counts: list[int], inputs: Tensors, input_counts: list[int]

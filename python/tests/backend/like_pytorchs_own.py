@@ -4,6 +4,7 @@ import os
 import time
 import unittest.mock
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -35,7 +36,8 @@ def case_integers_are_averaged() -> None:
 
 def case_a_callback_may_wait() -> None:
     """Rank 0's callback runs on the group's thread, since the others come only afterwards."""
-    other, first, second, third = dist.new_group(), *torch.ones(3, 2)
+    other, (first, second, third) = dist.new_group(), torch.ones(3, 2).unbind()
+    queued: Any = None
 
     def callback(done: object) -> None:
         dist.all_reduce(second, async_op=True).get_future().wait()
@@ -173,3 +175,13 @@ def case_a_failed_collective_does_not_reach_the_weights() -> None:
                 optimizer.step()
     dist.destroy_process_group(group)
     assert weights.tolist() == [-SIZE, -SIZE]
+
+
+def case_reduce_scatter_copies_nothing() -> None:
+    """FSDP2 gives it a flat input and an output of its own."""
+    whole, part = torch.ones(2 * SIZE, device=DEVICE), torch.empty(2, device=DEVICE)
+    with unittest.mock.patch.object(torch.Tensor, "copy_", side_effect=AssertionError("a copy")):
+        dist.reduce_scatter_tensor(part, whole)
+    assert part.eq(SIZE).all() and whole.eq(1).all()
+    dist.reduce_scatter_tensor(whole[2 * RANK : 2 * RANK + 2], whole)
+    assert whole[2 * RANK] == SIZE

@@ -67,8 +67,8 @@ static gradsync_status attach(gs_backend *backend, gs_allocation *allocation, bo
 }
 
 static gradsync_status collective(gs_backend *backend, const gs_logged_call *entry, void *data,
-                                  gradsync_stream stream) {
-    QUEUE(backend, gs_cuda_collective(gs_group_of(backend), entry, data, stream));
+                                  void *result, gradsync_stream stream) {
+    QUEUE(backend, gs_cuda_collective(gs_group_of(backend), entry, data, result, stream));
 }
 
 static gradsync_status scalars(gs_backend *backend, const gs_logged_call *entry, void *values) {

@@ -79,7 +79,7 @@ gradsync_status gs_host_agree(gs_host_group *group, const gs_logged_call *entry,
 }
 
 static gradsync_status host_collective(gs_backend *backend, const gs_logged_call *entry, void *data,
-                                       gradsync_stream stream) {
+                                       void *result, gradsync_stream stream) {
     (void)stream;
     static const gs_pattern patterns[GS_CALL_KINDS] = {[GS_CALL_ALL_REDUCE] = GS_ALL_REDUCE,
                                                        [GS_CALL_BROADCAST] = GS_BROADCAST,
@@ -89,7 +89,7 @@ static gradsync_status host_collective(gs_backend *backend, const gs_logged_call
     const gs_call *call = &entry->call;
     gs_pattern pattern = patterns[call->kind];
     size_t parts = gs_goes_by_shard(pattern) ? (size_t)group->channel.ranks : 1;
-    gs_span array = {.data = data, .count = call->count * parts};
+    gs_span array = {.data = data, .count = call->count * parts, .shard = result};
     if (array.count * gs_dtype_size(call->dtype) > MAX_RING_BYTES)
         array.window = (struct gs_window *)entry->allocation;
     return transfer_array(group, entry, pattern, call->op, array, call->dtype);

@@ -164,7 +164,8 @@ typedef struct gs_span {
     size_t count;
     bool no_values; /* `data` is not read: it counts as zeros */
     bool excluded_from_norm;
-    /* With separate shards. Both start at this rank's shard, and either may be NULL. */
+    /* With separate shards, or a reduce-scatter that is not in place. Both start at this rank's
+     * shard, and either may be NULL. */
     char *shard;            /* receives the result in place of `data` */
     const char *held_shard; /* sums of earlier steps, which are added to the ranks' sum */
     /* The allocated memory in which every rank has this span at the same place; or NULL. */

@@ -73,9 +73,10 @@ static void combine(const gs_conversion *conversion, const gs_span *chunk, const
                     void *shared, void *scratch) {
     static const gs_scale unscaled = {1, 1};
     if (!gs_sums_floats(conversion)) {
-        gs_combine(terms, conversion->op, chunk->data, chunk->count);
+        gs_combine(terms, conversion->op, result_of(chunk), chunk->count);
         if (shared)
-            conversion->kernels->copy(shared, chunk->data, chunk->count * conversion->size, false);
+            conversion->kernels->copy(shared, result_of(chunk), chunk->count * conversion->size,
+                                      false);
     } else if (conversion->sum_is_result) {
         gs_results results = {(void *[]){result_of(chunk), shared}, shared ? 2 : 1};
         conversion->kernels->sum(terms, &conversion->receive.scale, NULL, &results, chunk->count);

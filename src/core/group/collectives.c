@@ -22,6 +22,11 @@ static gradsync_status check_count(size_t count, size_t bytes_each) {
     return GRADSYNC_OK;
 }
 
+static bool overlap(const void *a, size_t a_bytes, const void *b, size_t b_bytes) {
+    return a_bytes && b_bytes && (uintptr_t)a < (uintptr_t)b + b_bytes &&
+           (uintptr_t)b < (uintptr_t)a + a_bytes;
+}
+
 typedef struct request {
     const char *name;
     gs_call_kind kind;
@@ -30,6 +35,7 @@ typedef struct request {
     gradsync_dtype dtype;
     gradsync_op op;
     int root;
+    void *result; /* of a reduce-scatter that is not in place */
 } request;
 
 static gradsync_status check_request(const gradsync_group *group, const request *r,
@@ -73,7 +79,8 @@ static gradsync_status issue(gradsync_group *group, request r, gradsync_stream s
     gs_logged_call logged;
     GS_TRY(gs_operation_issue(group, call, &logged));
     logged.allocation = allocation;
-    return gs_backend_of(group)->ops->collective(gs_backend_of(group), &logged, r.data, stream);
+    return gs_backend_of(group)->ops->collective(gs_backend_of(group), &logged, r.data, r.result,
+                                                 stream);
 }
 
 static gradsync_status run(gradsync_group *group, request r, gradsync_stream stream) {
@@ -87,27 +94,63 @@ gradsync_status gradsync_sync_gradients(gradsync_group *group, float *gradients,
 
 gradsync_status gradsync_all_reduce(gradsync_group *group, void *data, size_t count,
                                     gradsync_dtype dtype, gradsync_op op, gradsync_stream stream) {
-    return run(group, (request){"all_reduce", GS_CALL_ALL_REDUCE, data, count, dtype, op, 0},
+    return run(group, (request){"all_reduce", GS_CALL_ALL_REDUCE, data, count, dtype, op, 0, NULL},
                stream);
 }
 
 gradsync_status gradsync_broadcast(gradsync_group *group, void *data, size_t count,
                                    gradsync_dtype dtype, int root, gradsync_stream stream) {
-    return run(group, (request){"broadcast", GS_CALL_BROADCAST, data, count, dtype, 0, root},
+    return run(group, (request){"broadcast", GS_CALL_BROADCAST, data, count, dtype, 0, root, NULL},
                stream);
 }
 
 gradsync_status gradsync_reduce_scatter(gradsync_group *group, void *data, size_t part_count,
                                         gradsync_dtype dtype, gradsync_op op,
                                         gradsync_stream stream) {
-    return run(group,
-               (request){"reduce_scatter", GS_CALL_REDUCE_SCATTER, data, part_count, dtype, op, 0},
-               stream);
+    return run(
+        group,
+        (request){"reduce_scatter", GS_CALL_REDUCE_SCATTER, data, part_count, dtype, op, 0, NULL},
+        stream);
+}
+
+static gradsync_status check_apart(const gradsync_group *group, const request *r) {
+    gs_allocation *of_data, *of_part = NULL;
+    GS_TRY(check_request(group, r, &of_data));
+    size_t bytes = r->count * gs_dtype_size(r->dtype);
+    gradsync_status status =
+        bytes ? gs_group_check_buffer(group, r->result, r->dtype) : GRADSYNC_OK;
+    if (status == GRADSYNC_OK)
+        status = gs_allocation_find(group, r->result, bytes, &of_part);
+    if (status != GRADSYNC_OK)
+        return gs_prefix_error(status, "%s: part", r->name);
+    if (of_data || of_part)
+        return gs_error(GRADSYNC_ERR_UNSUPPORTED,
+                        "%s cannot take memory from gradsync_allocate; use reduce_scatter",
+                        r->name);
+    if (overlap(r->data, bytes * (size_t)gs_rank_info_of(group)->size, r->result, bytes))
+        return gs_error(GRADSYNC_ERR_ARGUMENT, "%s: data and part overlap; use reduce_scatter",
+                        r->name);
+    return GRADSYNC_OK;
+}
+
+gradsync_status gradsync_reduce_scatter_to(gradsync_group *group, const void *data, void *part,
+                                           size_t part_count, gradsync_dtype dtype, gradsync_op op,
+                                           gradsync_stream stream) {
+    request r = {"reduce_scatter_to", GS_CALL_REDUCE_SCATTER, (void *)data, part_count, dtype, op,
+                 .result = part};
+    gradsync_status status = check_apart(group, &r);
+    if (status != GRADSYNC_OK)
+        return gs_group_return(group, status, stream);
+    /* A passthrough only copies. */
+    return gs_communicates(group)
+               ? run(group, r, stream)
+               : gradsync_all_to_all(group, data, &part_count, part, &part_count, dtype, stream);
 }
 
 gradsync_status gradsync_all_gather(gradsync_group *group, void *data, size_t part_count,
                                     gradsync_dtype dtype, gradsync_stream stream) {
-    return run(group, (request){"all_gather", GS_CALL_ALL_GATHER, data, part_count, dtype, 0, 0},
+    return run(group,
+               (request){"all_gather", GS_CALL_ALL_GATHER, data, part_count, dtype, 0, 0, NULL},
                stream);
 }
 
@@ -265,8 +308,7 @@ static gradsync_status check_runs(const gradsync_group *group, const gs_all_to_a
                         (int)dtype);
     GS_TRY(check_buffer(group, "send", runs->send, runs->send_counts, dtype, &sent));
     GS_TRY(check_buffer(group, "receive", runs->receive, runs->receive_counts, dtype, &received));
-    uintptr_t from = (uintptr_t)runs->send, to = (uintptr_t)runs->receive;
-    if (sent && received && from < to + received && to < from + sent)
+    if (overlap(runs->send, sent, runs->receive, received))
         return gs_error(GRADSYNC_ERR_ARGUMENT,
                         "all_to_all: send and receive overlap; it cannot work in place");
     return GRADSYNC_OK;

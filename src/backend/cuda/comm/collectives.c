@@ -5,8 +5,6 @@
 
 static gradsync_status divide(gs_cuda_group *group, const gs_call *call, char *data,
                               gs_progress_mark mark) {
-    if (call->kind == GS_CALL_REDUCE_SCATTER)
-        data += (size_t)group->comm.rank * call->count * gs_dtype_size(call->dtype);
     gs_sum sum = {.data = data,
                   .count = call->count,
                   .terms = 1,
@@ -17,7 +15,7 @@ static gradsync_status divide(gs_cuda_group *group, const gs_call *call, char *d
 }
 
 gradsync_status gs_cuda_collective(gs_cuda_group *group, const gs_logged_call *entry, void *data,
-                                   cudaStream_t stream) {
+                                   void *result, cudaStream_t stream) {
     const gs_call *call = &entry->call;
     gs_streams *streams = &group->streams;
     group->unverified = true;
@@ -25,12 +23,17 @@ gradsync_status gs_cuda_collective(gs_cuda_group *group, const gs_logged_call *e
         return GRADSYNC_OK;
     gs_stream_operation operation;
     GS_TRY(gs_streams_open_behind(streams, stream, streams->nccl, true, &operation));
-    GS_TRY(gs_comm_run(&group->comm, (gs_collective){call->kind, data, call->count, call->dtype,
-                                                     call->op, call->root, NULL}));
+    GS_TRY(gs_comm_run(&group->comm,
+                       (gs_collective){call->kind, result ? result : data, call->count, call->dtype,
+                                       call->op, call->root, result ? data : NULL}));
     bool reduces = call->kind == GS_CALL_ALL_REDUCE || call->kind == GS_CALL_REDUCE_SCATTER;
     if (!reduces || call->op != GRADSYNC_AVERAGE || group->comm.ranks == 1)
         return gs_streams_mark_and_close(&operation, streams->nccl, stream);
-    GS_TRY(divide(group, call, data, gs_streams_mark(&operation, streams->nccl, true)));
+    size_t own_part = call->kind == GS_CALL_REDUCE_SCATTER
+                          ? (size_t)group->comm.rank * call->count * gs_dtype_size(call->dtype)
+                          : 0;
+    GS_TRY(divide(group, call, result ? result : (char *)data + own_part,
+                  gs_streams_mark(&operation, streams->nccl, true)));
     return gs_streams_close(&operation, streams->nccl, stream);
 }
 

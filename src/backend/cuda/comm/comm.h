@@ -127,7 +127,7 @@ typedef struct gs_collective {
     gradsync_dtype dtype;
     gradsync_op op; /* AVERAGE only sums */
     int root;
-    const void *terms; /* the input of an all-reduce that is not in place */
+    const void *terms; /* the input of a reduction that is not in place, whose result is `data` */
 } gs_collective;
 
 static inline gs_collective gs_summing(void *data, size_t count, gradsync_dtype dtype) {
@@ -310,7 +310,7 @@ gradsync_status gs_cuda_array_checksums(gs_cuda_group *group, const gs_array *ar
 /* The plain collectives, and the waits that check that the ranks' calls matched. */
 
 gradsync_status gs_cuda_collective(gs_cuda_group *group, const gs_logged_call *entry, void *data,
-                                   cudaStream_t stream);
+                                   void *result, cudaStream_t stream);
 gradsync_status gs_cuda_scalars(gs_cuda_group *group, const gs_logged_call *entry, void *values);
 gradsync_status gs_cuda_all_to_all(gs_cuda_group *group, const gs_logged_call *entry,
                                    const gs_all_to_all *runs, cudaStream_t stream);

@@ -283,8 +283,9 @@ static ncclResult_t issue(const gs_comm *comm, const gs_collective *c) {
     case GS_CALL_BROADCAST:
         return comm->nccl.ncclBroadcast(data, data, c->count, type, c->root, comm->handle, stream);
     case GS_CALL_REDUCE_SCATTER:
-        return comm->nccl.ncclReduceScatter(data, data + own_part, c->count, type, op, comm->handle,
-                                            stream);
+        return comm->nccl.ncclReduceScatter(c->terms ? c->terms : data,
+                                            c->terms ? data : data + own_part, c->count, type, op,
+                                            comm->handle, stream);
     case GS_CALL_ALL_GATHER:
         return comm->nccl.ncclAllGather(data + own_part, data, c->count, type, comm->handle,
                                         stream);

@@ -29,7 +29,7 @@ gradsync_status gs_exchange_model_summary(gs_cuda_exchanger *self, cudaStream_t 
                                    .op = GRADSYNC_SUM,
                                    .count = sizeof(gs_model_summary) / sizeof(uint64_t)}};
     return gs_cuda_collective(gs_group_of(self->work.model), &sum,
-                              gs_device_buffer(self, GS_BUFFER_MODEL_SUMMARY), stream);
+                              gs_device_buffer(self, GS_BUFFER_MODEL_SUMMARY), NULL, stream);
 }
 
 /* ---- Sending buckets ------------------------------------------------------------------------- */
