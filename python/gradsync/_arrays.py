@@ -69,8 +69,20 @@ class Buffer:
     def nbytes(self) -> int:
         return self.count * ITEM_BYTES[self.dtype]
 
+    def has_moved(self) -> bool:
+        """Whether the owner's memory is no longer at `address`. Only a tensor can say."""
+        return False
+
     def __repr__(self) -> str:
         return f"Buffer({self.address:#x}, {self.count}, {self.dtype!r}, {self.memory!r})"
+
+
+class _TensorBuffer(Buffer):
+    __slots__ = ()
+
+    def has_moved(self) -> bool:
+        tensor: Any = self.owner
+        return bool(self.count and tensor.data_ptr() != self.address)
 
 
 class _PyBuffer(ctypes.Structure):
@@ -117,7 +129,7 @@ def _from_tensor(name: str, tensor: Any) -> Buffer:
         raise Refused(f"{name} is a {type(tensor).__name__} that has no memory of its own")
     # The alias keeps this memory, even if the program gives the tensor other data.
     memory: Memory = "cuda" if tensor.is_cuda else "host"
-    return Buffer(address, count, dtype, memory, tensor.detach(), tensor.shape)
+    return _TensorBuffer(address, count, dtype, memory, tensor.detach(), tensor.shape)
 
 
 def _is_row_major(shape: Sequence[int], strides: Sequence[int], item_bytes: int) -> bool:
@@ -178,7 +190,7 @@ def _describe(name: str, array: Array) -> tuple[Buffer, bool]:
 
 def describe(name: str, array: Array, memory: Memory | None, writes: bool = True) -> Buffer:
     """Refuses an array that the library would misread. With no `memory`, either kind will do."""
-    buffer, is_read_only = (array, False) if type(array) is Buffer else _describe(name, array)
+    buffer, is_read_only = (array, False) if isinstance(array, Buffer) else _describe(name, array)
     if is_read_only and writes:
         raise Refused(f"{name} is read-only, but the call writes to it")
     if buffer.memory != memory and (memory or buffer.memory not in ("host", "cuda")):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import gc
 import os
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -93,6 +95,7 @@ class Group:
     """
 
     __module__ = "gradsync"
+    _parts: Sequence[weakref.ref[Group]] = ()
 
     def __init__(
         self,
@@ -219,6 +222,7 @@ class Group:
             text("name", name),
         )
         if part._handle.pointer:
+            self._parts = [*(each for each in self._parts if each()), weakref.ref(part)]
             return part
         part._handle.mark_closed()
         return None
@@ -226,16 +230,20 @@ class Group:
     def close(self) -> None:
         """Closes its reducers, and leaves in good order. Closing again does nothing.
 
-        While views of its memory exist, the other ranks see it leave only when those have gone.
+        Its memory stays for as long as views of it do.
         """
         self._handle.close()
 
-    destroy = close
+    destroy = leave = close
 
     def __enter__(self: _Self) -> _Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        """An exception also closes the parts, since other ranks may be waiting in one of them."""
+        for part in reversed(self._parts if error else []):
+            if alive := part():
+                alive.__exit__(kind, error, traceback)
         self.close()
 
     # Any thread may use the members from here to abort, at any time.
@@ -430,7 +438,7 @@ class Group:
     def checkpoint_load(
         self, path: str | os.PathLike[str], tensors: Tensors, *, stream: Stream = None
     ) -> None:
-        """Collective; blocks. Fills the arrays and Shards from the file, or changes nothing."""
+        """Collective; blocks. Fills the arrays and Shards. A refusal changes nothing."""
         table, buffers = self._list(tensors, writes=True)
         file, on = text("path", os.fsencode(path)), stream_for(stream, buffers, self._device)
         self._handle.call(library.gradsync_checkpoint_load, file, table, len(table), on)
@@ -442,6 +450,12 @@ class Group:
         """
         table, buffers = self._list(tensors, writes=True)
         raw, on = _native.Recovery(), stream_for(stream, buffers, self._device)
+        # The ranks compare their reducers, so that must not depend on when their collectors ran.
+        gc.collect()
         self._handle.sweep()
+        for member in self._handle.family.members:
+            if member.kind == "reducer" and member.is_closed and self._handle in member.parents:
+                message = "a closed reducer still has a view of its verdict; delete that first"
+                raise Refused(message, "ORDER")
         self._handle.call(library.gradsync_group_recover, table, len(table), on, raw)
         return Recovery(raw.generation, raw.lost, raw.joined)

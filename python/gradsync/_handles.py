@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -55,6 +56,8 @@ class Family:
         if not in_use and os.getpid() == self.process and self.lock.acquire(blocking=False):
             try:
                 call_interruptibly(self.sweep, ())
+            except KeyboardInterrupt:  # a finaliser cannot raise, so this comes again just after it
+                threading.Timer(0.01, signal.raise_signal, (signal.SIGINT,)).start()
             finally:
                 self.lock.release()
 
@@ -82,8 +85,9 @@ class Handle:
 
     def check_open(self) -> None:
         if self.is_closed:
-            closed = next((parent for parent in self.parents if parent.is_closed), self)
-            raise Refused(f"the {closed.kind} is closed", "ORDER")
+            kinds = zip(("group", "model_group"), self.parents, strict=False)
+            closed = next((kind for kind, parent in kinds if parent.is_closed), self.kind)
+            raise Refused(f"the {closed} is closed", "ORDER")
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         lock = self.family.lock
@@ -156,6 +160,11 @@ class GroupHandle(Handle):
     def mark_closed(self) -> None:
         with self._lifetime:
             super().mark_closed()
+
+    def _close_and_sweep(self) -> None:
+        super()._close_and_sweep()
+        if self.pointer:  # a view keeps it, but the other ranks need not wait for that
+            library.gradsync_group_leave(self.pointer)
 
     def close(self) -> None:
         # A forked child has a copy of this object, whose locks may be held for ever.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypeAlias
 
 from gradsync import _native
@@ -39,6 +39,7 @@ class _Entry:
     dtype: Dtype
     data: Buffer | None
     shard: Buffer | None = None
+    is_reported: bool = False
 
 
 def _check_fits(label: str, buffer: Buffer, count: int, dtype: str) -> None:
@@ -151,6 +152,29 @@ class Reducer:
         buffers = self._buffers(first_id, count) if stream is None else ()
         return stream_for(stream, buffers, self._device)
 
+    def _follow_moves(self, ids: Iterable[int]) -> None:
+        """PyTorch may give a tensor's storage other memory, as share_memory_() does."""
+        for id in ids:
+            entry = self._entries[id]
+            if entry.data and entry.data.has_moved():
+                self.bind(id, entry.data.owner)
+            if entry.shard and entry.shard.has_moved():
+                self.bind_shard(id, entry.shard.owner)
+
+    def _ids(self, first_id: int = 0, count: int = 2**64) -> range:
+        first_id = whole("first_id", first_id)
+        return range(first_id, min(first_id + count, len(self._entries)))
+
+    def _report(self, function: Any, ids: range, *arguments: int) -> None:
+        self._follow_moves(ids)
+        self._handle.call(function, *arguments)
+        for id in ids:
+            self._entries[id].is_reported = True
+
+    def _call_on_all(self, function: Any, stream: Stream, *arguments: Any) -> None:
+        self._follow_moves(self._ids())
+        self._handle.call(function, *arguments, self._stream(stream))
+
     def _call_on_range(self, function: Any, first_id: int, count: int, stream: Stream) -> None:
         first_id, count = whole("first_id", first_id), whole("count", count)
         self._handle.call(function, first_id, count, self._stream(stream, first_id, count))
@@ -245,12 +269,16 @@ class Reducer:
 
     def ready(self, first_id: int, count: int = 1, *, stream: Stream = None) -> None:
         """The last writes to these tensors have been queued. Leave them alone until finish."""
-        self._call_on_range(library.gradsync_reducer_ready, first_id, count, stream)
+        first_id, count = whole("first_id", first_id), whole("count", count)
+        ids, on = self._ids(first_id, count), self._stream(stream, first_id, count)
+        self._report(library.gradsync_reducer_ready, ids, first_id, count, on)
 
     def absent(self, id: int, *, stream: Stream = None) -> None:
         """In place of ready: this rank has no gradient for the tensor in this step."""
         id = whole("id", id)
-        self._handle.call(library.gradsync_reducer_absent, id, self._stream(stream, id, 1))
+        self._report(
+            library.gradsync_reducer_absent, self._ids(id, 1), id, self._stream(stream, id, 1)
+        )
 
     def skip(self) -> None:
         """This rank's batch is bad, so every rank's next exchange reports `skipped`."""
@@ -258,6 +286,10 @@ class Reducer:
 
     def finish(self, *, stream: Stream = None) -> None:
         """Collective. Takes the remaining tensors as ready, and ends the step."""
+        unreported = [id for id, entry in enumerate(self._entries) if not entry.is_reported]
+        for entry in self._entries:
+            entry.is_reported = False
+        self._follow_moves(unreported)
         self._handle.call(library.gradsync_reducer_finish, self._stream(stream))
 
     def result(self) -> Result:
@@ -284,7 +316,7 @@ class Reducer:
     def broadcast(self, root: int = 0, *, stream: Stream = None) -> None:
         """Collective. Every rank gets the root's tensors."""
         root = whole("root", root, *INT_RANGE)
-        self._handle.call(library.gradsync_reducer_broadcast, root, self._stream(stream))
+        self._call_on_all(library.gradsync_reducer_broadcast, stream, root)
 
     def shard(self, id: int) -> tuple[int, int]:
         """The offset and the count of this rank's elements of the flattened tensor."""
@@ -294,10 +326,11 @@ class Reducer:
 
     def gather(self, *, stream: Stream = None) -> None:
         """Collective. Every rank gets every rank's shards."""
-        self._handle.call(library.gradsync_reducer_gather, self._stream(stream))
+        self._call_on_all(library.gradsync_reducer_gather, stream)
 
     def prefetch(self, first_id: int, count: int = 1, *, stream: Stream = None) -> None:
         """Collective. Starts to gather these tensors. Leave them alone until await_."""
+        self._follow_moves(self._ids(first_id, whole("count", count)))
         self._call_on_range(library.gradsync_reducer_prefetch, first_id, count, stream)
         for id in range(int(first_id), int(first_id + count)):
             self._prefetched.setdefault(id, set()).update(self._buffers(id, 1))
@@ -311,7 +344,7 @@ class Reducer:
     def compare(self, *, stream: Stream = None) -> Comparison:
         """Collective; blocks. Whether all ranks hold the same bits."""
         equal = ctypes.c_bool()
-        self._handle.call(library.gradsync_reducer_compare, equal, self._stream(stream))
+        self._call_on_all(library.gradsync_reducer_compare, stream, equal)
         return Comparison(True) if equal else Comparison(False, last_error())
 
     def replan(self) -> None:
@@ -336,7 +369,9 @@ class Reducer:
         self._handle.call(library.gradsync_reducer_load, buffer.address, buffer.nbytes)
 
     def _pack(self, function: Any, index: int, flat: Buffer, scale: float, stream: Stream) -> None:
-        entries = [self._entries[id] for id in self.bucket(index).tensors]
+        ids = self.bucket(index).tensors
+        self._follow_moves(ids)
+        entries = [self._entries[id] for id in ids]
         count = sum(entry.count for entry in entries)
         _check_fits(f"bucket {index}", flat, count, entries[0].dtype)
         on = stream_for(stream, [flat, *(entry.data for entry in entries)], self._device)

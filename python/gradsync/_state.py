@@ -20,19 +20,31 @@ class Shard:
     array: Array
     shape: Sequence[int]
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.shape, Sequence):
+            raise Refused(f"a Shard's shape is {self.shape!r}; it must be a tuple of dimensions")
 
-def _check_shard(label: str, buffer: Buffer, count: int, rank: int, ranks: int) -> None:
+
+def _check_shard(label: str, buffer: Buffer, shape: list[int], rank: int, ranks: int) -> None:
     """The library knows only the whole's count, and would read or write past a short shard."""
+    count = math.prod(shape)
     each = -(-count // ranks)
     own = max(0, min(each, count - rank * each))
     if buffer.count != own:
         raise Refused(f"{label} has {buffer.count} elements, but this rank's shard has {own}")
+    if buffer.shape and len(buffer.shape) > 1 and own and list(buffer.shape[1:]) != shape[1:]:
+        raise Refused(
+            f"{label} has the shape {list(buffer.shape)}, which is not rows of {shape}; a shard is "
+            "a run of the flattened tensor"
+        )
 
 
 def list_tensors(
     tensors: Mapping[str, Array], memory: Memory, rank: int, ranks: int, writes: bool
 ) -> tuple[Any, list[Buffer]]:
     """Returns the C array, and the buffers that keep its memory. Any group takes host memory."""
+    if not isinstance(tensors, Mapping):
+        raise Refused(f"tensors is a {type(tensors).__name__}; it must be a dict of arrays by name")
     table, buffers = (_native.Tensor * len(tensors))(), []
     for index, (name, value) in enumerate(tensors.items()):
         label, is_shard = f'tensor "{name}"', isinstance(value, Shard)
@@ -42,7 +54,7 @@ def list_tensors(
         shape = [buffer.count] if given is None else [whole("a dimension", n) for n in given]
         count = whole(f"the count of {label}", math.prod(shape)) if is_shard else buffer.count
         if is_shard:
-            _check_shard(label, buffer, count, rank, ranks)
+            _check_shard(label, buffer, shape, rank, ranks)
         table[index] = _native.Tensor(
             name=text("a tensor's name", name),
             data=buffer.address,

@@ -155,3 +155,19 @@ RANK_TEST(groups, destroying_one_detaches_its_reducers, .ranks = {1, 2}, .varian
     OK(gradsync_reducer_bucket(net.reducer, 0, &bucket));
     CHECK(bucket.size_bytes == 40 && !bucket.flattened_grad);
 }
+
+RANK_TEST(groups, a_rank_that_leaves_keeps_its_memory, .ranks = {2}, .variants = 2) {
+    tensor kept = {.dtype = GRADSYNC_F32, .count = 100};
+    OK(gradsync_allocate(me.group, 400, &kept.data));
+    fill(kept, 3);
+    OK(gradsync_sync_gradients(me.group, kept.data, 100, me.stream));
+    if (me.rank == me.variant) {
+        gradsync_group_leave(me.group);
+        FAILS(gradsync_barrier(me.group), GRADSYNC_ERR_ORDER, "has left");
+    }
+    meet();
+    if (me.rank != me.variant)
+        FAILS(gradsync_barrier(me.group), GRADSYNC_ERR_PEER, "left after all_reduce");
+    meet();
+    CHECK_ALL(kept, 3);
+}

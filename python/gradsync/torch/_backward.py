@@ -80,7 +80,13 @@ class Steps:
         with contextlib.suppress(GroupFailed):
             if backward_task() == -1:
                 self.skip_unfinished()
-            self.gradients.reducer.add_weight(weight)
+            try:
+                self.gradients.reducer.add_weight(weight)
+            except Refused as refusal:
+                # A loop that recovers from every gradsync.Error would repeat this step for ever.
+                if refusal.status == "ARGUMENT":
+                    raise ValueError(str(refusal)) from None
+                raise
             self.weight = (self.weight or 0) + float(weight)
 
     def begin(self, *_: object) -> None:

@@ -139,3 +139,68 @@ def case_a_group_leaves_with_its_last_view() -> None:
         with raises("rank 2.* (left|destroyed)", gradsync.GroupFailed):
             group.barrier()
     gradsync.Group().barrier()
+
+
+def case_a_tensor_whose_storage_moves_is_followed() -> None:
+    with join() as group:
+        tensor = torch.zeros(1000, device=DEVICE)
+        grads, storage, others = committed(group, tensor), tensor.untyped_storage(), []
+        for report in (lambda: None, lambda: grads.ready(0)):
+            storage.resize_(0)
+            others.append(torch.full((1000,), 7.0, device=DEVICE))  # it may take the old memory
+            storage.resize_(4000)
+            tensor.fill_(RANK)
+            report()
+            grads.finish()
+            assert tensor.eq((SIZE - 1) / 2).all() and all(each.eq(7).all() for each in others)
+        storage.resize_(0)
+        with refused("no memory of its own"):
+            grads.finish()
+
+
+def case_the_others_see_a_rank_leave_though_its_memory_stays() -> None:
+    with join() as witness:
+        group = join()
+        view = group.allocate(64).view()
+        if RANK == 0:
+            group.close()
+        else:
+            with raises("rank 0 left", gradsync.GroupFailed):
+                group.barrier()
+        witness.barrier()
+        del view
+        group.close()
+
+
+def case_an_exception_closes_the_parts_too() -> None:
+    with join() as witness:
+        with raises("rank 0 left|out of data", RuntimeError), join() as group:
+            part = group.split(0)
+            if RANK == 0:
+                raise RuntimeError("out of data")
+            part.barrier()
+        witness.barrier()
+
+
+def case_recovery_does_not_count_a_dropped_reducer() -> None:
+    with join() as group:
+        cycle: list[Any] = [committed(group, zeros(4))]
+        cycle.append(cycle)
+        del cycle
+        if RANK == 0:
+            gc.collect()
+        assert group.recover({}).lost == 0
+        grads = committed(group, zeros(4), clip_norm=1)
+        view = grads.verdict()
+        grads.close()
+        with refused("view of its verdict"):
+            group.recover({})
+        del view
+        assert group.recover({}).lost == 0
+
+
+def case_a_block_of_columns_is_no_shard() -> None:
+    with join() as group:
+        columns = gradsync.Shard(torch.ones(SIZE, 2, device=DEVICE), (SIZE, 2 * SIZE))
+        with refused("a run of the flattened tensor"):
+            group.checkpoint_save("unused", {"w": columns})

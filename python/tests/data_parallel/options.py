@@ -76,11 +76,11 @@ def case_weights_and_skip() -> None:
 def case_a_bad_weight_is_refused_when_it_is_given() -> None:
     model = wrap(mlp())
     for weight in (1e-30, -1, float("nan"), 1e19):
-        with raises("it must be 0, or from 1e-18 to 1e.18", gradsync.Refused):
+        with raises("it must be 0, or from 1e-18 to 1e.18", ValueError):
             model.add_weight(weight)
     check_steps(model)
     model.add_weight(1e18)
-    with raises("weight is 2e.18", gradsync.Refused):
+    with raises("weight is 2e.18", ValueError):
         model.add_weight(1e18)
     squares(model, RANK).backward()
     assert_close(model.result.weight, 2e18)

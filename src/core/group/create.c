@@ -295,6 +295,24 @@ gradsync_status gradsync_group_local(const gradsync_group_config *config, gradsy
 
 /* ---- Destroying ------------------------------------------------------------------------------ */
 
+static void leave(gradsync_group *group) {
+    gs_elastic_leave(group->elastic);
+    group->elastic = NULL;
+    gs_control_leave(gs_control_of(group));
+    group->has_left = true;
+}
+
+void gradsync_group_leave(gradsync_group *group) {
+    if (!group || gs_control_is_forked_copy(gs_control_of(group)))
+        return;
+    /* The other ranks may be waiting for the rest of its buckets. */
+    if (group->open_operation && group->open_operation->exchanger && gs_communicates(group) &&
+        gs_group_check(group) == GRADSYNC_OK)
+        gradsync_group_abort(group, "it left in the middle of a step");
+    (void)gs_group_return(group, gs_group_wait(group), GS_NO_STREAM);
+    leave(group);
+}
+
 void gradsync_group_destroy(gradsync_group *group) {
     if (!group || gs_control_is_forked_copy(gs_control_of(group)))
         return;
@@ -302,9 +320,7 @@ void gradsync_group_destroy(gradsync_group *group) {
         group->detach_reducer(group->reducers ? group->reducers : group->model_reducers);
     (void)gs_group_return(group, gs_group_wait(group), GS_NO_STREAM);
     gs_allocations_free(group);
-    gs_elastic_leave(group->elastic);
-    group->elastic = NULL;
-    gs_control_leave(gs_control_of(group));
+    leave(group);
     if (group->siblings) {
         gs_siblings_close(group);
         return;

@@ -65,6 +65,7 @@ struct gradsync_group {
     gradsync_group_config config;
     gs_interrupt interrupt; /* one for all generations, so that a request outlasts them */
     bool profile;
+    bool has_left;
     uint64_t commits;
     uint64_t splits;                           /* that have made this group, or divided it */
     gs_allocation *allocations;                /* oldest first */
@@ -94,10 +95,13 @@ static inline bool gs_communicates(const gradsync_group *group) {
 gs_control *gs_group_hold_control(const gradsync_group *group);
 void gs_group_release_control(const gradsync_group *group);
 
-/* Refuses a NULL group, and repeats its failure. */
+/* Refuses a group that is NULL or has left, and repeats its failure. */
 static inline gradsync_status gs_group_check(const gradsync_group *group) {
-    return group ? gs_control_status(gs_control_of(group))
-                 : gs_error(GRADSYNC_ERR_ARGUMENT, "group is NULL");
+    if (!group)
+        return gs_error(GRADSYNC_ERR_ARGUMENT, "group is NULL");
+    GS_TRY(gs_control_status(gs_control_of(group)));
+    return group->has_left ? gs_error(GRADSYNC_ERR_ORDER, "this rank has left the group")
+                           : GRADSYNC_OK;
 }
 
 /* The same, and refuses `call` in the middle of a step. */

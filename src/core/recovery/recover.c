@@ -271,7 +271,7 @@ static gradsync_status recover_job(recovering *state, gradsync_recovery *report)
 gradsync_status gradsync_group_recover(gradsync_group *group, const gradsync_tensor *tensors,
                                        size_t num_tensors, gradsync_stream stream,
                                        gradsync_recovery *recovery) {
-    if (!group || gs_control_is_forked_copy(gs_control_of(group)))
+    if (!group || group->has_left || gs_control_is_forked_copy(gs_control_of(group)))
         return gs_group_check(group);
     if (recovery)
         GS_TRY(gs_check_output("gradsync_recovery", recovery));
