@@ -1,6 +1,8 @@
 """Memory stays for as long as the library or the program may touch it, and no longer."""
 
 import gc
+import time
+import unittest.mock
 import weakref
 from typing import Any
 
@@ -204,3 +206,16 @@ def case_a_block_of_columns_is_no_shard() -> None:
         columns = gradsync.Shard(torch.ones(SIZE, 2, device=DEVICE), (SIZE, 2 * SIZE))
         with refused("a run of the flattened tensor"):
             group.checkpoint_save("unused", {"w": columns})
+
+
+def case_ctrl_c_in_a_finaliser_is_not_lost() -> None:
+    group = join()
+    family = group._handle.family
+    with (
+        raises("", KeyboardInterrupt),
+        unittest.mock.patch.object(family, "sweep", side_effect=KeyboardInterrupt),
+    ):
+        del group
+        for _ in range(1500):
+            time.sleep(0.01)
+    family.sweep()

@@ -162,7 +162,7 @@ def case_one_norm_for_a_model_in_parts() -> None:
         same(grads.result().norm, norm)
         same(own, values(4) / norm)
         parts.close()
-        with refused("the group is closed"):
+        with refused("the model_group is closed"):
             grads.finish()
 
 
