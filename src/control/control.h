@@ -81,10 +81,11 @@ void gs_control_abort(gs_control *control, const char *reason);
 /* Proposes the MISMATCH between two ranks' calls. */
 gradsync_status gs_control_fail_mismatch(gs_control *control, int rank_a, const gs_call *call_a,
                                          int rank_b, const gs_call *call_b);
-/* `notify` runs once, on any thread, before gs_control_status() shows the failure; or at once if
- * the group has already failed. It must not block or call into the control channel. Once it has
- * been replaced, even by NULL, it does not run. In a group of one, gs_control_abort() runs it an
- * extra time, so it must be safe in a signal handler. */
+/* `notify` runs once, on any thread, before gs_control_status() shows the failure, and that gives
+ * no more OK once it has begun. If the group has already failed, it runs at once. It must not block
+ * or call into the control channel. Once it has been replaced, even by NULL, it does not run. In a
+ * group of one, gs_control_abort() runs it an extra time, so it must be safe in a signal handler.
+ */
 void gs_control_on_failure(gs_control *control, void (*notify)(void *), void *context);
 /* For a backend that works in the background. `quiesce` waits until that work has let go of the
  * caller's memory. It runs without the lock whenever one of the program's threads is about to be

@@ -77,6 +77,7 @@ static gradsync_status status_here(const gs_control *control, const gs_failure *
 void gs_failure_adopt(gs_control *control, const gs_failure *failure) {
     if (control->failure.status != GRADSYNC_OK)
         return;
+    control->failure.is_begun = true;
     control->failure.message = gs_family_label(control, failure);
     gs_family_fail(control, status_here(control, failure), NULL, failure->message.text);
     control->failure.failed_at = gs_running_time();
@@ -163,6 +164,11 @@ void gs_failure_flush(gs_control *control) {
 
 gradsync_status gs_control_status(gs_control *control) {
     const gs_failure_state *failure = &control->failure;
+    /* `notify` may already have made the GPU give up a step, so OK would be untrue. */
+    if (failure->is_begun && failure->status == GRADSYNC_OK) {
+        pthread_mutex_lock(&control->lock);
+        pthread_mutex_unlock(&control->lock);
+    }
     if (!gs_abort_is_pending(control) && failure->status == GRADSYNC_OK)
         return GRADSYNC_OK;
     gs_failure_flush(control);

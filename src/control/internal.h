@@ -89,7 +89,8 @@ typedef struct gs_proposal {
 /* The group's first failure, as this rank reports it. It belongs to failure.c. */
 typedef struct gs_failure_state {
     _Atomic gradsync_status status;
-    gs_strbuf message; /* constant once `status` shows the failure */
+    atomic_bool is_begun; /* set before `notify` runs, and so before `status` */
+    gs_strbuf message;    /* constant once `status` shows the failure */
     double failed_at;
     gs_log_write *_Atomic log_line;
     gs_proposal proposal;

@@ -229,6 +229,29 @@ Test(failure, of_one_rank_is_a_failed_peer_to_the_others_and_all_are_notified_on
     expect_failure(1, GRADSYNC_ERR_MEMORY, 3, "rank 1: out of memory");
 }
 
+static void notify_slowly(void *has_begun) {
+    *(atomic_bool *)has_begun = true;
+    gs_sleep(0.1);
+}
+
+static gradsync_status ask_during_notify(gs_control *control, int rank) {
+    static atomic_bool has_begun;
+    gs_control_on_failure(control, notify_slowly, &has_begun);
+    if (rank == 1) {
+        await_stage(1);
+        return gs_control_fail(control, GRADSYNC_ERR_ABORTED, "rank 1 gave up");
+    }
+    reach_stage(1);
+    while (!has_begun)
+        gs_sleep(0.001);
+    return gs_control_status(control);
+}
+
+Test(failure, no_status_is_ok_once_the_backend_has_been_notified) {
+    job_run((job){.size = 2, .body = ask_during_notify});
+    expect_shared_failure(-1, GRADSYNC_ERR_ABORTED, 1, "rank 1 gave up");
+}
+
 Test(failure, a_rank_alone_fails_and_times_out_too) {
     job_run((job){.size = 1, .timeout_s = 0.05, .body = abort_at_once});
     expect_shared_failure(-1, GRADSYNC_ERR_ABORTED, 1, "rank 0 aborted");
