@@ -7,7 +7,7 @@
 #include <stdio.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static const gs_cuda_module *module;
+static const gs_cuda_module *loaded;
 
 static gradsync_status open_module(void) {
     void *handle;
@@ -15,11 +15,11 @@ static gradsync_status open_module(void) {
     GS_TRY(gs_library_open(&gs_cudart_library, &handle));
     char library[PATH_MAX], path[PATH_MAX + sizeof GRADSYNC_CUDA_MODULE];
     snprintf(path, sizeof path, "%s/" GRADSYNC_CUDA_MODULE,
-             dirname(gs_library_path(&module, library)));
+             dirname(gs_library_path(&loaded, library)));
     /* The loader refuses a module of another build: see exports.map. */
     handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    module = handle ? dlsym(handle, "gradsync_cuda_module") : NULL;
-    if (module)
+    loaded = handle ? dlsym(handle, "gradsync_cuda_module") : NULL;
+    if (loaded)
         return GRADSYNC_OK;
     return gs_error(GRADSYNC_ERR_CUDA,
                     "gradsync's CUDA backend could not be loaded (%s); %s must come from the same "
@@ -28,10 +28,10 @@ static gradsync_status open_module(void) {
                     dlerror(), path);
 }
 
-gradsync_status gs_cuda_module_load(const gs_cuda_module **loaded) {
+gradsync_status gs_cuda_module_load(const gs_cuda_module **module) {
     pthread_mutex_lock(&lock);
-    gradsync_status status = module ? GRADSYNC_OK : open_module();
-    *loaded = module;
+    gradsync_status status = loaded ? GRADSYNC_OK : open_module();
+    *module = loaded;
     pthread_mutex_unlock(&lock);
     if (status == GRADSYNC_OK)
         return status;

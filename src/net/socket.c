@@ -181,7 +181,7 @@ static bool await(struct pollfd *sockets, int count, const gs_wait *wait) {
         int pause_ms = (int)ceil(fmax(0, fmin(left, GS_CLOCK_READING_S)) * 1000);
         if (poll(sockets, (nfds_t)count, pause_ms) > 0)
             return true;
-        if (left <= 0 || gs_wait_is_over(wait)) {
+        if (!wait || left <= 0 || gs_wait_is_over(wait)) {
             errno = ETIMEDOUT;
             return false;
         }

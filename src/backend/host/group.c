@@ -207,6 +207,7 @@ static gradsync_status array_checksums(gs_backend *backend, const gs_array *arra
 
 /* The host has no devices, streams, graphs or staging, and no work that outlasts `drain`. */
 #pragma GCC diagnostic ignored "-Wunused-parameter"
+// NOLINTBEGIN(misc-unused-parameters)
 
 static gradsync_status choose_device(int local_rank, int *device) {
     *device = -1;
@@ -247,6 +248,8 @@ static gradsync_status await_idle(gs_backend *backend, gs_wait wait, gradsync_st
 static void take_failed_steps(gs_exchanger *exchanger, gs_failed_steps *failed) {
     *failed = (gs_failed_steps){0};
 }
+
+// NOLINTEND(misc-unused-parameters)
 
 const gs_backend_ops gs_host_backend = {
     .has_streams = false,

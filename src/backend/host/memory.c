@@ -229,6 +229,7 @@ static gradsync_status share(gs_window *window, gs_control *control, int descrip
     window->copies = copies;
     GS_TRY(shared_map_part(control, descriptor, at, stride, MAP_PRIVATE, &window->spare));
     if (!is_new)
+        // NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): a failed mapping has returned
         memcpy(window->copies + at, own, stride);
     return shared_map_part(control, descriptor, at, stride, MAP_SHARED | MAP_POPULATE | MAP_FIXED,
                            &own);

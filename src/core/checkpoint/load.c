@@ -154,6 +154,7 @@ typedef struct worker {
 } worker;
 
 static size_t bytes_of(const gs_wanted *tensor) {
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): every wanted tensor has been found
     return tensor->in_file->end - tensor->in_file->begin;
 }
 

@@ -236,9 +236,11 @@ static gradsync_status join(gs_settings *settings, const gs_rendezvous *rendezvo
                    ? status
                    : probe_result(settings);
     }
-    if (elastic)
+    if (elastic) {
         elastic->group = *group;
-    (*group)->elastic = elastic;
+        // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): joining has succeeded
+        elastic->group->elastic = elastic;
+    }
     return GRADSYNC_OK;
 }
 
