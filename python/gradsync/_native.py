@@ -228,6 +228,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "reducer_replan": [Status, Handle],
     "reducer_exclude_from_norm": [Status, Handle, c_size_t],
     "reducer_end_bucket": [Status, Handle],
+    "reducer_keep_verdict": [Status, Handle],
     "reducer_bind_shard": [Status, Handle, c_size_t, Address],
     "reducer_prefetch": [Status, Handle, c_size_t, c_size_t, Stream],
     "reducer_await": [Status, Handle, c_size_t, c_size_t, Stream],

@@ -221,6 +221,10 @@ class Reducer:
         """What has been added so far shares no bucket with what follows."""
         self._handle.call(library.gradsync_reducer_end_bucket)
 
+    def keep_verdict(self) -> None:
+        """There is a verdict, even if no option asks for one."""
+        self._handle.call(library.gradsync_reducer_keep_verdict)
+
     def commit(self) -> None:
         """Collective; blocks. Checks that all ranks agree, and plans the buckets."""
         self._handle.call(library.gradsync_reducer_commit)
@@ -302,7 +306,7 @@ class Reducer:
     def verdict(self) -> Array | None:
         """A view of the bytes of gradsync_verdict, for a kernel to read: see Allocation.view.
 
-        It is None unless measure_norm, clip_norm or defer_scale is set.
+        It is None without measure_norm, clip_norm, defer_scale or keep_verdict.
         """
         address = self._handle.run(library.gradsync_reducer_verdict, self._handle.pointer)
         if not address:

@@ -48,6 +48,7 @@ typedef struct gs_tensor {
 /* What all ranks agreed on at commit: a reducer's options and tensors, without addresses. */
 typedef struct gs_layout {
     gradsync_reducer_config options; /* with the defaults filled in */
+    bool keeps_verdict;              /* the ranks may differ in this */
     int rank, ranks;
     bool communicates; /* false on one rank, unless no_passthrough is set */
     gs_tensor *tensors;
@@ -105,7 +106,7 @@ static inline bool gs_layout_expects_gathers(const gs_layout *layout) {
 }
 
 static inline bool gs_layout_has_verdict(const gs_layout *layout) {
-    return layout->options.measure_norm || layout->options.defer_scale;
+    return layout->keeps_verdict || layout->options.measure_norm || layout->options.defer_scale;
 }
 
 /* With this setting the header promises that a failed exchange leaves each element either as it

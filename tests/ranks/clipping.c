@@ -175,6 +175,20 @@ RANK_TEST(clipping, the_verdict_guides_an_optimiser_with_no_host_wait, .ranks = 
     CHECK(address == gradsync_reducer_verdict(net.reducer));
 }
 
+RANK_TEST(clipping, a_kept_verdict_tells_of_skips_without_a_norm, .ranks = {1, 2}) {
+    model net = draft_model(CONFIG(.op = GRADSYNC_AVERAGE), (shape[]){F32(16)}, 1);
+    OK(gradsync_reducer_keep_verdict(net.reducer));
+    net = committed(net);
+    BAD_ORDER(gradsync_reducer_keep_verdict(net.reducer), "before gradsync_reducer_commit");
+    for (int step = 0; step < 3; step++) {
+        fill_model(net, NAN);
+        if (step == 1 && me.rank == 0)
+            OK(gradsync_reducer_skip(net.reducer));
+        OK(gradsync_reducer_finish(net.reducer, me.stream));
+        CHECK_EQ(verdict_of(net).apply, step != 1);
+    }
+}
+
 RANK_TEST(clipping, f64_values_whose_squares_overflow_count_as_non_finite, .ranks = {1, 2}) {
     model net = MODEL(CONFIG(.measure_norm = true), F64(4));
     fill_model(net, 1e150);

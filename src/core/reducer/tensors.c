@@ -167,6 +167,12 @@ gradsync_status gradsync_reducer_end_bucket(gradsync_reducer *reducer) {
     return GRADSYNC_OK;
 }
 
+gradsync_status gradsync_reducer_keep_verdict(gradsync_reducer *reducer) {
+    GS_TRY(check_uncommitted(reducer, "keep_verdict"));
+    reducer->layout.keeps_verdict = true;
+    return GRADSYNC_OK;
+}
+
 gradsync_status gradsync_reducer_tensor(const gradsync_reducer *reducer, size_t id,
                                         gradsync_tensor *tensor) {
     if (!reducer)
