@@ -45,6 +45,10 @@ def id_create() -> bytes:
     return bytes(created)
 
 
+def _can_recover(min_workers: int | None) -> bool:
+    return bool(min_workers) or os.environ.get("GRADSYNC_MIN_WORKERS", "").strip("0 ") != ""
+
+
 def _config(
     memory: Memory,
     timeout_s: float | None,
@@ -58,7 +62,9 @@ def _config(
         no_passthrough=flag("no_passthrough", no_passthrough),
         min_workers=whole("min_workers", min_workers or 0, *INT_RANGE),
         keep_device=flag("keep_device", keep_device),
-        interrupted=_signals.interrupted,
+        interrupted=(
+            _signals.interrupted_unless_leaving if _can_recover(min_workers) else _signals.interrupted
+        ),
     )
 
 
@@ -96,6 +102,7 @@ class Group:
 
     __module__ = "gradsync"
     _parts: Sequence[weakref.ref[Group]] = ()
+    _can_recover = False
 
     def __init__(
         self,
@@ -200,6 +207,7 @@ class Group:
 
     def _open(self: _Self, family: Family, create: Any, *arguments: Any) -> _Self:
         self._handle = handle = GroupHandle(self, family)
+        self._can_recover = _can_recover(getattr(arguments[-1], "min_workers", 0))
         with creating(handle):
             check(handle.run(create, *arguments, handle.pointer))
         self._note_device()
@@ -272,6 +280,11 @@ class Group:
     @property
     def memory(self) -> Memory:
         return self._memory
+
+    @property
+    def can_recover(self) -> bool:
+        """It was made with min_workers, or with GRADSYNC_MIN_WORKERS set."""
+        return self._can_recover
 
     def status(self) -> str:
         """Returns "OK", or the status of the group's failure."""

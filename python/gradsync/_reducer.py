@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
 from gradsync import _native
@@ -28,6 +28,7 @@ from gradsync._native import DTYPES, OPS, WIRES, library
 from gradsync._records import Bucket, Comparison, Result, State, Stats, Tensor
 
 Wire: TypeAlias = Literal["auto", "f32", "bf16", "f16", "low_rank"]
+_UNOWNED = Buffer(0, 0, "u8", "cuda")  # stands for memory that only the library has the address of
 
 
 @dataclasses.dataclass(slots=True)
@@ -261,6 +262,27 @@ class Reducer:
         self._rebind(library.gradsync_reducer_bind, id, data)
         entry.data = data
 
+    def bind_addresses(self, ids: Sequence[int], addresses: Sequence[int]) -> None:
+        """Binds many tensors quickly, to memory that the caller checks and keeps alive.
+
+        It stops at the first that is refused. Calls on these tensors need a `stream`.
+        """
+        if len(ids) != len(addresses):
+            raise Refused(f"there are {len(ids)} ids, but {len(addresses)} addresses")
+        for id in (min(ids), max(ids)) if ids else ():
+            self._entry(id)
+
+        def bind() -> int:
+            function, pointer = library.gradsync_reducer_bind, self._handle.pointer
+            entries = self._entries
+            for id, address in zip(ids, addresses, strict=True):
+                if status := function(pointer, id, address):
+                    return int(status)
+                entries[id].data = _UNOWNED
+            return 0
+
+        check(self._handle.run(bind))
+
     def bind_shard(self, id: int, array: Array) -> None:
         """With separate_shards: this rank's shard of the tensor lives in this array."""
         entry = self._entry(id)
@@ -428,4 +450,6 @@ class Reducer:
         """What was added under this id, at its present address, which is 0 while it is unbound."""
         raw, entry = _native.Tensor(), self._entry(id)
         name = self._read(library.gradsync_reducer_tensor, raw, lambda: raw.name.decode(), int(id))
-        return Tensor(name, entry.data or Buffer(0, entry.count, entry.dtype, self._memory))
+        if entry.data is None or entry.data is _UNOWNED:
+            return Tensor(name, Buffer(raw.data or 0, entry.count, entry.dtype, self._memory))
+        return Tensor(name, entry.data)

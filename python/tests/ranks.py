@@ -91,10 +91,6 @@ def skip_if(condition: bool, reason: str) -> None:
         raise unittest.SkipTest(reason)
 
 
-def skip_on_gpusim(reason: str) -> None:
-    skip_if(DEVICE_TYPE == "cuda" and "gpusim_torch" in sys.modules, f"on gpusim, {reason}")
-
-
 @contextmanager
 def raises(words: str, kind: type[BaseException] = gradsync.Error) -> Iterator[None]:
     try:

@@ -176,7 +176,7 @@ RANK_TEST(clipping, the_verdict_guides_an_optimiser_with_no_host_wait, .ranks = 
 }
 
 RANK_TEST(clipping, a_kept_verdict_tells_of_skips_without_a_norm, .ranks = {1, 2}) {
-    model net = draft_model(CONFIG(.op = GRADSYNC_AVERAGE), (shape[]){F32(16)}, 1);
+    model net = DRAFT(DEFAULTS, F32(16));
     OK(gradsync_reducer_keep_verdict(net.reducer));
     net = committed(net);
     BAD_ORDER(gradsync_reducer_keep_verdict(net.reducer), "before gradsync_reducer_commit");

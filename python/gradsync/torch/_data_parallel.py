@@ -3,167 +3,208 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import functools
-import inspect
-import os
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch.distributed.algorithms.join import Join, Joinable
 
-from gradsync import Error, Group, Reducer, Refused, Result, id_create
-from gradsync.torch import _internals, _recovery, _tensors
-from gradsync.torch._backward import Steps
-from gradsync.torch._gradients import Gradients, Slot, form_of
+from gradsync import Comparison, Group, GroupFailed, Refused, Result, Stats
+from gradsync.torch import _internals, _options
+from gradsync.torch._join import Uneven
+from gradsync.torch._replica import Replica, tensors_in
+from gradsync.torch._tensors import is_capturing
 
-# DDP needs these to be told what this class does by itself.
-_NEEDLESS = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph", "output_device")
-# These options of a reducer leave gradients that a PyTorch optimiser cannot apply as they are.
-_UNSUPPORTED = (
-    "defer_scale",
-    "sharded",
-    "separate_shards",
-    "model_group",
-    "outer_rate",
-    "outer_momentum",
-)
+_DEFAULT_BUCKET_BYTES = 25 << 20
 
 
-def _reducer_options(given: dict[str, Any]) -> dict[str, Any]:
-    """None stands for an option's default."""
-    known = [name for name in inspect.signature(Reducer).parameters if name != "group"]
-    known = [name for name in known if name not in _UNSUPPORTED]
-    for name, value in given.items():
-        if name in _UNSUPPORTED and value:
-            raise Refused(f"the option {name} is not supported by DataParallel", "UNSUPPORTED")
-        if name not in (*known, *_UNSUPPORTED, *_NEEDLESS):
-            raise TypeError(
-                f"there is no option called {name}; the reducer's are {', '.join(known)}"
-            )
-    return {name: given[name] for name in known if given.get(name) is not None}
+def _device_of(module: torch.nn.Module) -> torch.device:
+    ignored = _internals.ignored_names(module)
+    parameters = [each for name, each in module.named_parameters() if name not in ignored]
+    if not parameters:
+        raise Refused("the module has no parameters")
+    if any(torch.nn.parameter.is_lazy(parameter) for parameter in parameters):
+        raise Refused("the module has lazy parameters; run one forward pass before wrapping it")
+    device: torch.device = min(parameters, key=lambda each: not each.requires_grad).device
+    return device
 
 
-def _place_in(process_group: Any, device: torch.device) -> tuple[bytes, int, int] | None:
-    if process_group is None and not (dist.is_available() and dist.is_initialized()):
-        return None
-    process_group = dist.group.WORLD if process_group is None else process_group
-    rank = dist.get_rank(process_group)
-    if rank < 0:
-        raise Refused("this process is not a member of process_group")
-    sent = [id_create() if rank == 0 else b""]
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        dist.broadcast_object_list(sent, dist.get_global_rank(process_group, 0), process_group)
-    return sent[0], rank, dist.get_world_size(process_group)
+def _untraced_itself(function: Any) -> Any:
+    return _internals.untraced(function, recursive=False)
 
 
-def _overlap_pays(group: Group, device: torch.device) -> bool:
-    """With no spare core, an exchange on the CPU only interrupts backward and evicts its data."""
-    busy_cores = group.num_workers * torch.get_num_threads()
-    return device.type != "cpu" or bool(busy_cores < len(os.sched_getaffinity(0)))
-
-
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)
-    elif dataclasses.is_dataclass(value):
-        for field in dataclasses.fields(value):
-            yield from _tensors_in(getattr(value, field.name, None))
-
-
-def _on_accumulated(steps: weakref.ref[Steps], slot: weakref.ref[Slot], _: object) -> None:
-    """The references are weak, so that a module does not keep its wrapper's group open."""
-    if (live_steps := steps()) and (live_slot := slot()):
-        live_steps.on_accumulated(live_slot)
-
-
-class DataParallel(torch.nn.Module):
+class DataParallel(_internals.DdpInternals):
     """Averages a module's gradients over all ranks, while loss.backward() computes them.
 
     Making one is collective. It uses torch's process group if there is one, and otherwise joins
-    the launcher's job. Every rank gets rank 0's parameters and buffers. After backward, each
-    gradient is the same on every rank, or None on every rank.
+    the launcher's job. Every rank gets rank 0's parameters and buffers.
 
-    `options` are those of gradsync.Reducer, such as clip_norm=1 or wire="bf16". Pass
-    a GradScaler as `grad_scaler` if clipping, norms or skipping are to work with it.
+    It takes the arguments of DistributedDataParallel, and is an instance of that class. `options`
+    are those of gradsync.Reducer, such as clip_norm=1 or wire="bf16".
     """
 
     def __init__(
         self,
         module: torch.nn.Module,
         device_ids: Sequence[Any] | None = None,
-        *,
+        output_device: Any = None,
+        dim: int = 0,
+        broadcast_buffers: bool | None = None,
+        init_sync: bool = True,
         process_group: Any = None,
-        broadcast_buffers: bool = True,
         bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool = False,
+        check_reduction: bool = False,
+        gradient_as_bucket_view: bool = False,
+        static_graph: bool = False,
+        delay_all_reduce_named_params: Any = None,
+        param_to_hook_all_reduce: Any = None,
+        mixed_precision: Any = None,
+        device_mesh: Any = None,
+        *,
+        bucket_cap_mb_list: Sequence[float] | None = None,
+        forward_sync_buffers: bool | None = None,
         grad_scaler: Any = None,
         timeout_s: float | None = None,
         min_workers: int | None = None,
         **options: Any,
     ) -> None:
-        super().__init__()
-        if bucket_cap_mb is not None:
-            options.setdefault("bucket_bytes", int(bucket_cap_mb * 2**20))
-        self._options = _reducer_options(options)
-        parameters = sorted(module.parameters(), key=lambda parameter: not parameter.requires_grad)
-        if not parameters:
-            raise Refused("the module has no parameters")
-        if any(torch.nn.parameter.is_lazy(parameter) for parameter in parameters):
-            raise Refused("the module has lazy parameters; run one forward pass before wrapping it")
-        if ignore_list := _internals.ddp_ignore_list(module):
-            raise Refused(f"{ignore_list} is not supported", "UNSUPPORTED")
+        torch.nn.Module.__init__(self)  # DDP's own constructor would make its reducer
+        Joinable.__init__(self)
+        if mixed_precision is not None:
+            raise Refused("mixed_precision is not supported; use torch.autocast", "UNSUPPORTED")
         if device_ids and len(device_ids) > 1:
             raise Refused(f"device_ids is {device_ids}, but a rank has one device")
-        self.module = module
-        self._device = device = parameters[0].device
-        self._moves_inputs = bool(device_ids)
-        self._broadcasts_buffers = broadcast_buffers
-        self._buffers_are_due = self._synchronises = True
-        place = _place_in(process_group, device)
-        self._group = _tensors.join(device, place, timeout_s, min_workers)
-        self._overlaps = _overlap_pays(self._group, device)
-        scaler = grad_scaler if grad_scaler is not None and grad_scaler.is_enabled() else None
-        self._steps = Steps(self._group, device, scaler)
-        self._slots: dict[int, Slot] = {}  # by the parameter's identity
-        # As decorators these would import the compiler whenever the package is imported.
-        self._before = torch.compiler.disable(DataParallel._before_forward)
-        self._after = torch.compiler.disable(DataParallel._after_forward)
-        self._follow_parameters()
+        if device_mesh is not None:
+            if process_group is not None or device_mesh.ndim != 1:
+                raise Refused("device_mesh must have one dimension, and come without process_group")
+            process_group = device_mesh.get_group(0)
+        if bucket_cap_mb_list:
+            bucket_cap_mb = max(bucket_cap_mb_list)
+        if bucket_cap_mb is not None:
+            options.setdefault("bucket_bytes", max(1, int(bucket_cap_mb * 2**20)))
+        self._options = _options.reducer_options(options)
+        self._scaler = grad_scaler if grad_scaler is not None and grad_scaler.is_enabled() else None
+        if self._scaler and self._options.get("sync_every", 1) > 1:
+            raise Refused(
+                "a GradScaler cannot be combined with sync_every, whose steps leave it no "
+                "gradients; accumulate under no_sync()",
+                "UNSUPPORTED",
+            )
+        self._timeout_s, self._min_workers = timeout_s, min_workers
+        self._has_hook = False
+
+        # These are DDP's attributes, which programs and trainers read and set.
+        self.module, self.device = module, _device_of(module)
+        self.device_type = self.device.type
+        self.device_ids = [self.device.index] if device_ids else None
+        self.output_device = self.device.index if device_ids else None
+        self.dim, self.static_graph = dim, static_graph
+        self.find_unused_parameters = find_unused_parameters
+        self.gradient_as_bucket_view = gradient_as_bucket_view
+        self.process_group = process_group or _options.default_process_group()
+        self.parameters_to_ignore = _internals.ignored_names(module)
+        self.bucket_bytes_cap = int(self._options.get("bucket_bytes") or _DEFAULT_BUCKET_BYTES)
+        self.reducer, self.logger = _internals.DdpReducer(), None
+        self.require_backward_grad_sync = self.require_forward_param_sync = True
+        begins_alike = forward_sync_buffers is not None or broadcast_buffers in (None, True)
+        self.forward_sync_buffers = (
+            begins_alike if forward_sync_buffers is None else forward_sync_buffers
+        )
+
+        self._start()
+        replica = self._replica()
+        if init_sync:
+            replica.broadcast_state(0, with_buffers=begins_alike)
+
+    def _start(self) -> None:
+        self._joined: Replica | None = None
+        self._uneven: Uneven | None = None
+        self._depth = 0  # of forward passes under way
+
+    def _replica(self) -> Replica:
+        """A copy joins the other ranks' copies only once it needs them."""
+        if self._joined is None:
+            self.device = _device_of(self.module)
+            group = _options.join_group(
+                self.process_group, self.device, self._timeout_s, self._min_workers
+            )
+            replica = Replica(self.module, group, self.device, self._options, self._scaler)
+            weakref.finalize(self, replica.backward.unhook).atexit = False
+            self._joined = replica
+        return self._joined
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.process_group not in (None, _options.default_process_group()):
+            raise Refused("only a DataParallel of the default process group can be copied")
+        dropped = dict.fromkeys(("_joined", "_uneven", "_scaler", "process_group"))
+        return {k: v for k, v in (vars(self) | dropped).items() if k != "_compiled_call_impl"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        torch.nn.Module.__setstate__(self, state)
+        self._start()
+        self.process_group = _options.default_process_group()
+
+    @property
+    def broadcast_buffers(self) -> bool:
+        return self.forward_sync_buffers
+
+    @broadcast_buffers.setter
+    def broadcast_buffers(self, value: bool) -> None:
+        self.forward_sync_buffers = value
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        """no_sync() clears this. As in DDP, its value at the forward pass is what counts."""
+        return self._synchronises
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, value: bool) -> None:
+        self._synchronises = bool(value)
+        if getattr(self, "_depth", 0) and self._joined:  # backward may run inside forward
+            self._joined.backward.is_armed = self._synchronises
 
     @property
     def group(self) -> Group:
         """The ranks. With a gradsync group alone, this is where the rank and size come from."""
-        return self._group
+        return self._replica().group
 
     @property
     def result(self) -> Result:
-        """Of the last backward pass outside no_sync()."""
-        return self._steps.result
+        """Of the last exchange. On a GPU, reading it waits for that."""
+        replica = self._replica()
+        if replica.backward.current:
+            replica.backward.end_unfinished()
+        return replica.steps.update.result()
 
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """The gradients of forward passes made inside accumulate on this rank, as in DDP."""
-        before, self._synchronises = self._synchronises, False
-        try:
-            yield
-        finally:
-            self._synchronises = before
+    def stats(self) -> Stats:
+        """The statistics of the gradients' reducer."""
+        return self._replica().steps.gradients.reducer.stats()
+
+    def compare(self) -> Comparison:
+        """Collective; blocks. Whether all ranks' parameters are equal, bit for bit."""
+        return self._replica().compare()
 
     def add_weight(self, weight: float) -> None:
         """Before backward: the loss is a sum over this many tokens or samples.
 
         The gradients are then divided by the weight of all ranks. All ranks call it, or none.
         """
-        self._steps.add_weight(weight)
+        replica = self._replica()
+        # The program expects to hear of a failure from forward or backward, which repeat it.
+        with contextlib.suppress(GroupFailed):
+            replica.backward.end_unfinished()
+            replica.steps.add_weight(weight)
 
     def skip(self) -> None:
-        """Before backward: this rank's batch is bad, so no rank gets gradients from the step."""
-        self._steps.skips = True
+        """Before backward: this rank's batch is bad, so no rank applies the step."""
+        self._replica().steps.skips = True
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._joined:
+            self._joined.steps.update.start_afresh()
+        super().zero_grad(set_to_none)
 
     def recover(self, *state: Any, step: int = 0) -> int:
         """Collective among the ranks that are left, and those that wait to join.
@@ -173,102 +214,114 @@ class DataParallel(torch.nn.Module):
         `state` is the optimisers, and anything else with a state_dict, such as a scheduler. A
         failure that cannot be overcome is raised again.
         """
-        if any(not slot.form for slot in self._slots.values()):
-            raise Refused("cannot recover while the trainable parameters change", "UNSUPPORTED")
-        with contextlib.suppress(Error):
-            self._steps.skip_unfinished()
-        self._steps.reset()
-        step = _recovery.recover(self._group, self._device, self.module, state, step)
-        self._buffers_are_due = False
+        step = self._replica().recover(state, step)
+        self.require_forward_param_sync = False
         return step
 
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        """Collective. Takes PyTorch's stock hooks, and sets the wire that does their job."""
+        if self._has_hook:
+            raise Refused("register_comm_hook can only be called once", "ORDER")
+        if options := _options.options_for_hook(state, hook, self.process_group):
+            self._options = self._options | options
+            self._replica().change_options(self._options)
+        self._has_hook = True
+
+    @contextlib.contextmanager
+    def join(
+        self,
+        divide_by_initial_world_size: bool = True,
+        enable: bool = True,
+        throw_on_early_termination: bool = False,
+    ) -> Iterator[None]:
+        """As in DDP, the ranks may run out of inputs at different times. It needs no process group.
+
+        At its end, every rank gets the module of a rank that went on longest.
+        """
+        if not enable:
+            yield
+            return
+        uneven = self._begin_uneven(divide_by_initial_world_size, throw_on_early_termination)
+        try:
+            yield
+            while uneven.follow():
+                pass
+            uneven.post_hook(is_last_joiner=False)
+        finally:
+            uneven.stop()
+            self.require_forward_param_sync = True
+
+    def join_hook(self, **keywords: Any) -> Uneven:
+        """For torch.distributed.algorithms.Join, which decides whether the hook is used."""
+        uneven = self._begin_uneven(keywords.get("divide_by_initial_world_size", True), False)
+        uneven.is_torchs = True
+        return uneven
+
+    def _begin_uneven(self, counts_all: bool, throws: bool) -> Uneven:
+        self._uneven = Uneven(self._replica(), counts_all, throws, self.forward_sync_buffers)
+        return self._uneven
+
+    # A compiler may trace the module, but none of what is around it.
+    @_untraced_itself
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
-        if self._moves_inputs:
-            inputs, keywords = _internals.map_tensors(
-                lambda tensor: tensor.to(self._device), (inputs, keywords)
-            )
-        self._before(self)
-        output = self.module(*inputs, **keywords)
-        self._after(self, output)
+        inputs, keywords, state = self._before_forward(inputs, keywords)
+        try:
+            output = self.module(*inputs, **keywords)
+        finally:
+            self._leave_module(state)
+        self._after_forward(output, state)
         return output
 
-    def __getstate__(self) -> NoReturn:
-        raise TypeError("a DataParallel cannot be copied or pickled; use its module or state_dict")
+    @_internals.untraced
+    def _before_forward(self, inputs: Any, keywords: Any) -> tuple[Any, Any, tuple[Any, int]]:
+        if self.device_ids:
+            inputs, keywords = _internals.map_tensors(
+                lambda tensor: tensor.to(self.device), (inputs, keywords)
+            )
+        trains = torch.is_grad_enabled()
+        if self._joined or (trains and any(each.requires_grad for each in self.parameters())):
+            self._prepare(self._replica(), trains)
+        vars(self)["_depth"] += 1
+        exchanges = self._joined.steps.exchanges if self._joined else 0
+        return inputs, keywords, (_internals.set_active_ddp(self), exchanges)
 
-    def _before_forward(self) -> None:
+    def _prepare(self, replica: Replica, trains: bool) -> None:
+        backward, exchanges = replica.backward, trains and self._synchronises
         if _internals.backward_task() != -1:
             # A checkpoint is computing this forward pass again, and may have had gradients off.
-            if self._synchronises and not self._steps.in_backward:
-                self._follow_parameters()
+            if backward.current is None:
+                replica.follow_module(exchanges)
             return
-        exchanges = torch.is_grad_enabled() and self._synchronises
-        if exchanges:
-            _tensors.refuse_capture(self._device)
-        self._steps.before_forward()
-        if exchanges:
-            self._follow_parameters()
-        if self._broadcasts_buffers and self._buffers_are_due:
-            _tensors.broadcast(self._group, self._device, self.module.buffers())
+        if exchanges and is_capturing(self.device):
+            replica.steps.update.check_can_capture()
+        backward.before_forward()
+        replica.follow_module(exchanges)
+        broadcasts = self.forward_sync_buffers and self.require_forward_param_sync
+        root = 0
+        if (uneven := self._uneven) and uneven.is_active(self):
+            if uneven.is_torchs and (work := Join.notify_join_context(self)):
+                work.wait()
+            root = uneven.announce_forward(broadcasts, exchanges)
+        if broadcasts:
+            replica.broadcast_buffers(root)
+        if trains:
+            backward.is_armed = exchanges
+            backward.take_turn()
 
-    def _after_forward(self, output: Any) -> None:
-        self._steps.keep_backward_on_this_thread()
-        exchanges = torch.is_grad_enabled() and self._synchronises
-        self._buffers_are_due = exchanges
-        if torch.is_grad_enabled():
-            self._steps.armed = exchanges
-        for tensor in _tensors_in(output) if exchanges else ():
-            if tensor.grad_fn is not None:
-                tensor.grad_fn.register_prehook(self._steps.begin)
+    @_internals.untraced
+    def _leave_module(self, state: tuple[Any, int]) -> None:
+        _internals.set_active_ddp(state[0])
+        vars(self)["_depth"] -= 1
 
-    def _follow_parameters(self) -> None:
-        """Makes a new reducer if a parameter has been unfrozen, added or converted.
-
-        One that has always been frozen costs nothing. One that is frozen later stays, because a
-        program may switch it in every step.
-        """
-        slots = {
-            id(parameter): self._slots.get(id(parameter)) or Slot(name, parameter, self._overlaps)
-            for name, parameter in self.module.named_parameters()
-            if parameter.requires_grad or parameter.grad is not None or id(parameter) in self._slots
-        }
-        if not slots:
-            raise Refused("the module has no parameter that requires a gradient")
-        if any(slot.form != form_of(slot.parameter) for slot in slots.values()):
-            self._make_reducer(slots)
-        for slot in slots.values():
-            if slot.hook is None and slot.parameter.requires_grad:
-                hook = functools.partial(
-                    _on_accumulated, weakref.ref(self._steps), weakref.ref(slot)
-                )
-                slot.hook = slot.parameter.register_post_accumulate_grad_hook(hook)
-                weakref.finalize(slot, slot.hook.remove)
-
-    def _make_reducer(self, slots: dict[int, Slot]) -> None:
-        steps = self._steps
-        if self._slots and steps.gradients.has_pending_steps():
-            raise Refused(
-                "the trainable parameters cannot change between the steps of one exchange", "ORDER"
-            )
-        try:
-            _tensors.await_current_stream(self._device, self._group)
-            if self._slots:
-                steps.gradients.reducer.close()
-            for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):
-                _tensors.check_plain(name, tensor)
-            # Backward runs roughly from the last parameter to the first.
-            ordered = list(reversed(slots.values()))
-            steps.gradients = Gradients(self._group, self._device, self._options, ordered)
-            if steps.weight is not None:
-                steps.gradients.reducer.add_weight(steps.weight)
-        except Error as error:
-            for slot in (*self._slots.values(), *slots.values()):
-                slot.form = ()
-            failure = _tensors.fail(self._group, error)
-            # A refusal by the constructor leaves the program no failed group.
-            if self._slots and failure is not error:
-                raise failure from None
-            raise
-        self._slots, steps.has_seen_backward = slots, False
-        _tensors.broadcast(self._group, self._device, self.module.parameters())
-        if self._broadcasts_buffers:
-            _tensors.broadcast(self._group, self._device, self.module.buffers())
+    @_internals.untraced
+    def _after_forward(self, output: Any, state: tuple[Any, int]) -> None:
+        if (replica := self._joined) is None:
+            return
+        backward, trains = replica.backward, torch.is_grad_enabled()
+        self.require_forward_param_sync = exchanges = trains and self._synchronises
+        backward.keep_on_this_thread()
+        if trains:
+            backward.is_armed = exchanges
+        if exchanges and replica.members.trains:
+            counts = _internals.backward_task() == -1 and replica.steps.exchanges == state[1]
+            backward.expect(tensors_in(output), counts, self.module.training)

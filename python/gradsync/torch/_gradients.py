@@ -1,15 +1,17 @@
-"""A module's gradients as the tensors of a reducer: registering, reporting and handing back."""
+"""A module's gradients as the tensors of a reducer: registering, binding and reporting."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from gradsync import Buffer, Group, Reducer, Refused, Result
+from gradsync import Group, Reducer, Refused
 from gradsync.torch._internals import is_shared
-from gradsync.torch._tensors import DTYPES, check_plain, handle_of, on_stream
+from gradsync.torch._parameters import Slot, form_of
+from gradsync.torch._tensors import DTYPES, await_current_stream, check_plain, handle_of
 
 _REAL_PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
@@ -21,52 +23,63 @@ def unshare_gradient(parameter: torch.Tensor) -> None:
             parameter.grad = grad.clone()
 
 
-def form_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.device
-
-
 def _element_order(strides: tuple[int, ...], shape: torch.Size) -> list[int]:
     """The strides that matter: that of a dimension of size 1 is arbitrary."""
     return [step for step, size in zip(strides, shape, strict=True) if size > 1]
 
 
-def _lies_as(tensor: torch.Tensor, strides: tuple[int, ...]) -> bool:
-    own, shape = tensor.stride(), tensor.shape
-    return own == strides or _element_order(own, shape) == _element_order(strides, shape)
+def _runs(ids: Iterable[int]) -> list[list[int]]:
+    """The first id and the count of each run of consecutive ids."""
+    runs: list[list[int]] = []
+    for id in ids:
+        if runs and sum(runs[-1]) == id:
+            runs[-1][1] += 1
+        else:
+            runs.append([id, 1])
+    return runs
 
 
-@dataclass(eq=False)
-class Slot:
-    """One parameter. It outlives the reducer, which changes with the trainable parameters."""
+@dataclass(frozen=True)
+class Verdict:
+    """The library's gradsync_verdict, as tensors on the group's device."""
 
-    name: str
-    parameter: torch.Tensor
-    overlaps: bool  # it leaves during backward, until a nested pass has accumulated into it
-    id: int = -1
-    form: tuple[Any, ...] = ()
-    strides: tuple[int, ...] = ()  # of its gradient
-    hook: Any = None
-    buffer: Any = None  # has no owner, so that the reducer does not keep what zero_grad() frees
-    bound: torch.Tensor | None = None  # keeps alive the memory that the library is working on
-    absent: bool = False  # this rank has no gradient, and `bound` only receives the others'
-    pending: torch.Tensor | None = None  # the gradient of the steps since the last exchange
+    apply: torch.Tensor
+    norm: torch.Tensor
 
 
 class Gradients:
-    """Making one is collective, and checks that all ranks hold the same trainable parameters."""
+    """Making one is collective, and checks that all ranks hold the same trainable parameters.
+
+    The reducer only measures the norm. Clipping is left for when accumulation has ended.
+    """
 
     def __init__(
         self, group: Group, device: torch.device, options: dict[str, Any], slots: list[Slot]
     ) -> None:
-        self.slots = slots
+        self.slots, self.device = slots, device
+        options = dict(options)
+        self.clip_norm: float = options.pop("clip_norm", 0.0)
+        if self.clip_norm:
+            options["measure_norm"] = True
         self.reducer = Reducer(group, **options)
-        self._holds_updates = options.get("hold_updates", False)
+        self.measures = bool(options.get("measure_norm"))
+        self.sums = options.get("op") == "sum"
+        self.is_low_rank = options.get("wire") == "low_rank"
+        self.holds_updates = bool(options.get("hold_updates"))
+        self.spans_steps = self.holds_updates or options.get("sync_every", 1) > 1
+        self.absent: dict[Slot, torch.Tensor] = {}  # where the other ranks' gradients arrive
+        self._in_use: list[Any] = []  # keeps alive the memory that the library is working on
+        self.buckets: list[list[Slot]] = []  # empty until a pass has shown the order
+        self._runs: list[list[list[int]]] = []
         for slot in slots:
-            self._add(slot, device)
+            self._add(slot)
+        if device.type == "cuda" and group.num_workers > 1:
+            self.reducer.keep_verdict()
         self.reducer.commit()
+        self.verdict = self._view_verdict()
 
-    def _add(self, slot: Slot, device: torch.device) -> None:
-        parameter = slot.parameter
+    def _add(self, slot: Slot) -> None:
+        parameter, device = slot.parameter, self.device
         check_plain(slot.name, parameter)
         if parameter.device != device:
             raise Refused(f"{slot.name} is on {parameter.device}, but the group is on {device}")
@@ -74,65 +87,129 @@ class Gradients:
         if dtype not in DTYPES:
             raise Refused(f"{slot.name} is of {dtype}, which cannot be reduced", "UNSUPPORTED")
         like = torch.empty_like(parameter, device="meta")
-        slot.form, slot.strides = form_of(parameter), like.stride()
-        # Commit compares names, so this makes it compare shapes and memory formats too.
-        order = _element_order(slot.strides, like.shape)
-        label = f"{slot.name} {list(like.shape)} by {order}"
+        slot.form, slot.strides, slot.nbytes = form_of(parameter), like.stride(), like.nbytes
+        # Commit compares names, so this makes it compare shapes, memory formats and clipping too.
+        label = f"{slot.name} {list(like.shape)} by {_element_order(slot.strides, like.shape)}"
+        if self.clip_norm and slot is self.slots[0]:
+            label += f", with clip_norm {self.clip_norm}"
         count = like.nbytes // dtype.itemsize
         slot.id = self.reducer.add(label, count=count, dtype=DTYPES[dtype])
-        slot.buffer = Buffer(0, count, DTYPES[dtype], self.reducer.group.memory)
         if like.dim() >= 2 and count > 0 and like.stride(0) * len(like) == like.numel():
             self.reducer.set_rows(slot.id, len(like))
+
+    def _view_verdict(self) -> Verdict | None:
+        view = self.reducer.verdict()
+        if view is None:
+            return None
+        if self.device.type == "cuda":
+            raw = torch.as_tensor(view, device=self.device)
+        else:
+            raw = torch.frombuffer(view, dtype=torch.uint8)
+        return Verdict(raw[:1].view(torch.bool)[0], raw[4:8].view(torch.float32)[0])
+
+    def close(self) -> None:
+        self.verdict = None  # the reducer lasts as long as a view of it
+        self.reducer.close()
+
+    def present(self) -> list[torch.Tensor]:
+        return [grad for slot in self.slots if (grad := slot.parameter.grad) is not None]
 
     def has_pending_steps(self) -> bool:
         state = self.reducer.state()
         return bool(state.current_step != state.last_sync_step)
 
-    def bind(self, slot: Slot, stream: Any) -> None:
+    def read_buckets(self) -> None:
+        """The ranks plan once, after their first step, so a recovery must tell them alike."""
+        reducer, has_stepped = self.reducer, self.reducer.state().current_step > 0
+        count = reducer.stats().num_buckets if has_stepped else 0
+        ids = [sorted(reducer.bucket(index).tensors) for index in range(count)]
+        self.buckets = [[self.slots[id] for id in each] for each in ids]
+        self._runs = [_runs(each) for each in ids]
+
+    def bind(self, slots: list[Slot]) -> None:
         """zero_grad() frees gradients, so their addresses are bound anew in every step."""
-        parameter, grad = slot.parameter, slot.parameter.grad
+        grads, plain, strided = [], torch.Tensor, torch.strided
+        for slot in slots:
+            grad = slot.parameter.grad
+            if (
+                type(grad) is not plain
+                or grad.layout is not strided
+                or grad.dtype is not slot.form[0]
+                or grad.nbytes != slot.nbytes
+                or grad.stride() != slot.strides
+                or grad.is_conj()
+                or grad.is_neg()
+                or slot.pending is not None
+                or is_shared(grad)
+            ):
+                grad = self._make_reducible(slot, grad)
+            grads.append(grad)
+        self._bind_to(slots, grads)
+
+    def bind_nothing(self) -> None:
+        """This rank takes part in the step, but leaves its gradients alone."""
+        self.absent = {slot: torch.empty_like(slot.parameter) for slot in self.slots}
+        self._bind_to(self.slots, list(self.absent.values()))
+
+    def _bind_to(self, slots: list[Slot], grads: list[torch.Tensor]) -> None:
+        self._in_use.append(grads)
+        self.reducer.bind_addresses([slot.id for slot in slots], [g.data_ptr() for g in grads])
+
+    def _make_reducible(self, slot: Slot, grad: torch.Tensor | None) -> torch.Tensor:
+        parameter = slot.parameter
         if grad is not None:
             check_plain(f"the gradient of {slot.name}", grad)
         if form_of(parameter) != slot.form or (grad is not None and grad.dtype != parameter.dtype):
             raise Refused(f"{slot.name} or its gradient has changed in type or shape since forward")
+        self._in_use.append(grad)
         if slot.pending is not None:
-            with on_stream(stream):
-                grad = slot.pending if grad is None else slot.pending.add_(grad.detach())
+            grad = slot.pending if grad is None else slot.pending.add_(grad.detach())
             slot.pending = None
-        # Reducing shared memory in place would spoil it for its other user.
-        elif grad is not None and (
-            not _lies_as(grad, slot.strides) or grad.is_conj() or grad.is_neg() or is_shared(grad)
+        elif grad is None:
+            self.absent[slot] = torch.empty_like(parameter)
+            return self.absent[slot]
+        elif (
+            _element_order(grad.stride(), grad.shape) != _element_order(slot.strides, grad.shape)
+            or grad.is_conj()
+            or grad.is_neg()
+            or is_shared(grad)  # reducing it in place would spoil it for its other user
         ):
-            with on_stream(stream):
-                grad = torch.empty_like(parameter).copy_(grad.detach())
-        slot.absent = grad is None
-        slot.bound = torch.empty_like(parameter) if grad is None else grad
-        slot.buffer.address = slot.bound.data_ptr()
-        self.reducer.bind(slot.id, slot.buffer)
-        if slot.absent:
-            self.reducer.absent(slot.id, stream=handle_of(stream))
+            grad = torch.empty_like(parameter).copy_(grad.detach())
+        parameter.grad = grad
+        return grad
 
-    def report(self, slot: Slot, stream: Any) -> None:
-        if slot.parameter.grad is not None:
-            self.bind(slot, stream)
-            self.reducer.ready(slot.id, stream=handle_of(stream))
+    def send_bucket(self, index: int, stream: Any) -> None:
+        """Its gradients are bound, and none is absent."""
+        for first, count in self._runs[index]:
+            self.reducer.ready(first, count, stream=handle_of(stream))
 
-    def finish(self, stream: Any) -> Result:
-        """Leaves each gradient the same on every rank, or None on every rank."""
-        for slot in self.slots:
-            if slot.bound is None:
-                self.bind(slot, stream)
-        self.reducer.finish(stream=handle_of(stream))
-        # Any rank may have skipped, so only the result tells whether to apply the gradients.
-        result = self.reducer.result()
-        for slot in self.slots:
-            if not result.exchanged and not self._holds_updates and not slot.absent:
-                slot.pending = slot.bound
-            slot.parameter.grad = slot.bound if result.apply and result.used[slot.id] else None
-            slot.bound = None
-        return result
+    def count_idle_steps(self, count: int, stream: Any) -> None:
+        """Moves the number of the step, which the ranks compare in each exchange."""
+        for _ in range(count):
+            self.reducer.set_exchange(False)
+            self.reducer.finish(stream=handle_of(stream))
+        self.reducer.mark_synced()
+
+    def finish(self, arrived: Iterable[Slot], stream: Any) -> None:
+        """All gradients are bound. The first step's order of arrival gives the plan."""
+        reducer, handle = self.reducer, handle_of(stream)
+        if not self.buckets:
+            for first, count in _runs(s.id for s in dict.fromkeys(arrived) if s not in self.absent):
+                reducer.ready(first, count, stream=handle)
+        for slot in self.absent:
+            reducer.absent(slot.id, stream=handle)
+        reducer.finish(stream=handle)
+        self._in_use.clear()
+
+    def plan_once(self) -> None:
+        if not self.buckets:
+            await_current_stream(self.device, self.reducer.group)
+            self.reducer.replan()
+            self.read_buckets()
 
     def drop(self) -> None:
         """Comes after a call has reported a failure, when the library has let go of the memory."""
         for slot in self.slots:
-            slot.parameter.grad = slot.bound = slot.pending = None
+            slot.parameter.grad = slot.pending = None
+        self.absent.clear()
+        self._in_use.clear()

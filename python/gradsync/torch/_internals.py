@@ -1,15 +1,19 @@
 """Every private name of PyTorch that the package uses, since a release may change any of them.
 
-Importing this evaluates none, so a name that has gone breaks only the feature that needs it.
+Importing this evaluates next to none, so a name that has gone breaks only the feature that needs it.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Iterable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 
 _Class = TypeVar("_Class", bound=type)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # The private methods that PyTorch calls on a process group, and the ones that serve as them.
 _PROCESS_GROUP_METHODS = {
@@ -60,15 +64,31 @@ def after_backward(callback: Callable[[], object]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def _storage_users(tensor: torch.Tensor) -> int:
-    storage = tensor.untyped_storage()
-    users: int = torch._C._storage_Use_Count(storage._cdata)
-    return users
+def accumulates_everywhere() -> bool:
+    """In a node's hook: this is a backward() without `inputs`, and so no autograd.grad()."""
+    return bool(torch.autograd._is_checkpoint_valid())
 
 
-@functools.cache
-def _one_user() -> int:
-    return _storage_users(torch.empty(1, device="cpu"))
+def in_compiled_backward() -> bool:
+    return bool(torch._dynamo.compiled_autograd.in_compiled_autograd_region)
+
+
+def task_and_stream_readers(device: torch.device) -> tuple[Callable[[], int], Callable[[], int]]:
+    """backward_task and the current stream's handle, as built-ins, for a hook's sake."""
+    task = torch._C._current_graph_task_id
+    if device.type != "cuda":
+        return task, int
+    return task, functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
+
+
+def untraced(function: _Function, *, recursive: bool = True) -> _Function:
+    """As torch.compiler.disable, but the compiler is imported only by the first call."""
+    wrapped: _Function = torch._disable_dynamo(function, recursive)
+    return wrapped
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return bool(tensor._is_view())
 
 
 def is_shared(grad: torch.Tensor) -> bool:
@@ -76,7 +96,42 @@ def is_shared(grad: torch.Tensor) -> bool:
 
     A view is the caller's own arrangement.
     """
-    return not grad._is_view() and _storage_users(grad) != _one_user()
+    core = torch._C
+    return core._storage_Use_Count(core._storage_address(grad)) > 1 and not grad._is_view()
+
+
+def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """These change with each write, but for a GradScaler's and one through `data`."""
+    return [tensor._version for tensor in tensors]
+
+
+def implementations(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """These change with torch.utils.swap_tensors."""
+    return [tensor._cdata for tensor in tensors]
+
+
+def reattach_hooks(tensor: torch.Tensor) -> None:
+    """After a swap, a tensor lists hooks that autograd no longer knows."""
+    tensor._backward_hooks = tensor._backward_hooks
+
+
+def has_hooks_after_accumulation(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def divide_all(tensors: list[torch.Tensor], divisor: Any) -> None:
+    if tensors:
+        torch._foreach_div_(tensors, divisor)
+
+
+def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def zero_all(tensors: list[torch.Tensor]) -> None:
+    if tensors:
+        torch._foreach_zero_(tensors)
 
 
 def wraps_other_tensors(tensor: torch.Tensor) -> bool:
@@ -84,10 +139,82 @@ def wraps_other_tensors(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "__tensor_flatten__")
 
 
-def ddp_ignore_list(module: torch.nn.Module) -> str | None:
-    """The name of the attribute with which the module hides tensors from DDP, if it does."""
-    name = "_ddp_params_and_buffers_to_ignore"
-    return name if getattr(module, name, None) else None
+def member_views(module: torch.nn.Module) -> list[Iterable[Any]]:
+    """Live views of the parameters, buffers and children of the module and all below it."""
+    return [
+        members.values()
+        for each in module.modules()
+        for members in (each._parameters, each._buffers, each._modules)
+    ]
+
+
+def loss_scale(scaler: Any) -> Any:
+    """A GradScaler's scale on its device, or None if it is off or has scaled nothing."""
+    return scaler._scale if scaler is not None and scaler.is_enabled() else None
+
+
+def has_checked(scaler: Any, optimizer: torch.optim.Optimizer) -> bool:
+    """The GradScaler has looked at this optimiser's gradients since its last update."""
+    return bool(scaler.is_enabled() and id(optimizer) in scaler._per_optimizer_states)
+
+
+def ignored_names(module: torch.nn.Module) -> set[str]:
+    """The parameters and buffers that the module hides from DDP."""
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def timeout_of(process_group: Any, device: torch.device) -> timedelta | None:
+    try:
+        timeout: timedelta = process_group._get_backend(device).options._timeout
+    except (AttributeError, RuntimeError):
+        return None
+    return timeout
+
+
+def count_nccl_calls(device: torch.device) -> int:
+    """How many collectives the "nccl" backend has made, in all process groups."""
+    count = 0
+    for group, (name, _) in torch.distributed.distributed_c10d._world.pg_map.items():
+        if "nccl" in name or name == "undefined":
+            with contextlib.suppress(AttributeError, RuntimeError):
+                count += group._get_backend(device)._get_sequence_number_for_group()
+    return count
+
+
+def is_joining(joinable: Any) -> bool:
+    """A torch.distributed.algorithms.Join has been made over it."""
+    return bool(joinable._join_config.enable)
+
+
+def set_active_ddp(wrapper: Any) -> Any:
+    """Dynamo cuts graphs at this wrapper's buckets. Returns the one before."""
+    ddp = torch.nn.parallel.DistributedDataParallel
+    before, ddp._active_ddp_module = ddp._active_ddp_module, wrapper
+    return before
+
+
+class DdpReducer:
+    """What Lightning calls on DDP's reducer before a backward pass inside forward."""
+
+    def _rebuild_buckets(self) -> bool:
+        return False
+
+    def prepare_for_backward(self, outputs: object) -> None:
+        """The wrapper exchanges such a pass without being told."""
+
+
+class DdpInternals(torch.nn.parallel.DistributedDataParallel):
+    """The private methods of DDP that trainers call."""
+
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        return {}
+
+    def _set_static_graph(self) -> None:
+        self.static_graph = True
+
+    def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
+        hooks = importlib.import_module("torch.distributed.algorithms.ddp_comm_hooks.default_hooks")
+        self.register_comm_hook(None, getattr(hooks, f"{comm_hook_type.name.lower()}_hook"))
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> Any:

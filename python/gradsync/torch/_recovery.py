@@ -1,120 +1,184 @@
-"""Describes the state of training as tensors, for Group.recover."""
+"""Gives the ranks that are left, and any newcomers, one rank's state of training.
 
+State is what state_dict() gives, so its size is unknown to the ranks that lack it. The library
+therefore only regroups and names the furthest rank. That rank's state is then staged on the host,
+and loaded once all of it has arrived, so a rank's state is whole at every failure.
+"""
+
+from __future__ import annotations
+
+import io
 import pickle
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
-from gradsync import Group, Refused
-from gradsync.torch._tensors import current_stream
+from gradsync import Group, GroupFailed
+from gradsync.torch._internals import ignored_names
+from gradsync.torch._optimizers import parameters_of
+from gradsync.torch._broadcasts import broadcast_blob, broadcast_bytes, bytes_of, is_plain
+from gradsync.torch._tensors import current_stream, fail
 
-# All ranks must list the same sizes, so whatever is no tensor is pickled into this many bytes.
-_OTHER_BYTES = 1 << 20
-
-
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The elements in their logical order: a view if they lie so, or else a copy."""
-    dense = tensor.resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+_MAX_ATTEMPTS = 32
 
 
-def _write_bytes(tensor: torch.Tensor, source: torch.Tensor) -> None:
-    """The inverse of _bytes_of."""
-    if source.data_ptr() != tensor.data_ptr() and tensor.numel() > 0:
-        tensor.copy_(source.view(tensor.dtype).view(tensor.shape))
+class _WholeModule:
+    """A module's state_dict, with all its buffers, and without what it hides from DDP."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+
+    def state_dict(self) -> Any:
+        ignored, state = ignored_names(self._module), self._module.state_dict()
+        for name in ignored:
+            state.pop(name, None)
+        buffers = self._module.named_buffers()
+        return state, {n: b for n, b in buffers if n not in state and n not in ignored}
+
+    def load_state_dict(self, state: Any) -> None:
+        self._module.load_state_dict(state[0], strict=False)
+        for name, value in state[1].items():
+            buffer = self._module.get_buffer(name)
+            buffer.data = value.to(buffer.device)
 
 
-def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+class _Outline(pickle.Pickler):
+    """A holder's state, pickled without the elements of its tensors."""
+
+    def __init__(self, holder: Any) -> None:
+        file = io.BytesIO()
+        super().__init__(file)
+        self.tensors: list[torch.Tensor] = []
+        self._numbers: dict[int, int] = {}
+        self.dump(holder.state_dict())
+        self.pickled = file.getvalue()
+
+    def persistent_id(self, value: Any) -> int | None:
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) or not is_plain(value):
+            return None
+        if id(value) not in self._numbers:
+            self._numbers[id(value)] = len(self.tensors)
+            self.tensors.append(value)
+        return self._numbers[id(value)]
+
+    def forms(self) -> list[tuple[Any, ...]]:
+        return [(tensor.dtype, tensor.shape, tensor.is_cuda) for tensor in self.tensors]
 
 
-def _make_missing_state(optimizer: torch.optim.Optimizer) -> None:
-    """An optimiser makes its state in its first step, so this takes one on stand-in values."""
-    kept = [(parameter, parameter.data, parameter.grad) for parameter in _parameters(optimizer)]
-    missing = {p for p, _, _ in kept if p.requires_grad and not optimizer.state.get(p)}
-    if not missing:
+@dataclass
+class _Staged:
+    pickled: bytes
+    tensors: list[tuple[torch.Tensor, bool]]  # each with whether it belongs on a GPU
+
+    def load_into(self, holder: Any, device: torch.device) -> None:
+        # These put their tensors in place themselves, so the GPU never holds the state twice.
+        places_them = isinstance(holder, Optimizer | torch.nn.Module | _WholeModule)
+        gpu = device if device.type == "cuda" else torch.device("cuda")
+        tensors = [
+            tensor.to(gpu) if is_cuda and not (places_them and tensor.dim()) else tensor
+            for tensor, is_cuda in self.tensors
+        ]
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, number: int) -> torch.Tensor:
+                return tensors[number]
+
+        state = Unpickler(io.BytesIO(self.pickled)).load()
+        holder.load_state_dict(state)
+        if isinstance(holder, Optimizer):
+            _restore_types(holder, state)
+
+
+def _restore_types(optimizer: Optimizer, state: Any) -> None:
+    """load_state_dict rounds state to its parameter's type, which the source has not done."""
+    if not isinstance(state, dict) or not isinstance(state.get("state"), dict):
         return
-    try:
-        for parameter, data, _ in kept:
-            parameter.grad = torch.zeros_like(data) if parameter in missing else None
-            if parameter in missing:
-                parameter.data = torch.zeros_like(data)
-        # This passes over the wrapper with which a scheduler counts steps.
-        type(optimizer).step(optimizer)
-    finally:
-        for parameter, data, grad in kept:
-            parameter.data, parameter.grad = data, grad
+    for number, parameter in enumerate(parameters_of(optimizer)):
+        loaded = optimizer.state.get(parameter, {})
+        for key, value in state["state"].get(number, {}).items() if loaded else ():
+            own = loaded.get(key)
+            is_pair = isinstance(value, torch.Tensor) and isinstance(own, torch.Tensor)
+            if is_pair and own.dtype != value.dtype:
+                loaded[key] = value.to(own.device)
 
 
-def _state_tensors(optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, torch.Tensor]]:
-    for index, parameter in enumerate(_parameters(optimizer)):
-        for key, value in sorted(optimizer.state.get(parameter, {}).items()):
-            if isinstance(value, torch.Tensor):
-                yield f"{key} of parameter {index}", value
-            elif isinstance(value, list | tuple | dict):
-                raise Refused(f"the optimiser's {key} is a collection of values", "UNSUPPORTED")
+class Recoverer:
+    def __init__(self, group: Group, device: torch.device) -> None:
+        self._group, self._device = group, device
+        self._is_new = True
+        self._has_state = False  # false of a replacement, until a recovery has been completed
 
+    def recover(self, module: torch.nn.Module, holders: Sequence[Any], step: int) -> int:
+        holders = [_WholeModule(module), *holders]
+        outlines = [_Outline(holder) for holder in holders]
+        is_furthest = self._regroup(holders)
+        for attempts_left in reversed(range(_MAX_ATTEMPTS)):
+            try:
+                source = self._choose_source(is_furthest, step)
+                adopted: int = pickle.loads(broadcast_blob(self._group, pickle.dumps(step), source))
+                staged = [self._receive(outline, source) for outline in outlines]
+                self._group.barrier()
+                break
+            except GroupFailed:
+                if attempts_left == 0:
+                    raise
+                self._regroup(holders)  # this raises a failure that cannot be overcome
+        try:
+            for holder, state in zip(holders, staged, strict=True):
+                if state:
+                    state.load_into(holder, self._device)
+        except BaseException as error:
+            fail(self._group, error)  # this rank's state is not whole
+            raise
+        self._has_state = True
+        return adopted
 
-def _other_state(holder: Any) -> Any:
-    if not isinstance(holder, torch.optim.Optimizer):
-        return holder.state_dict()
-    states = [holder.state.get(parameter) for parameter in _parameters(holder)]
-    return (
-        [{k: v for k, v in group.items() if k != "params"} for group in holder.param_groups],
-        [
-            {k: v for k, v in state.items() if not isinstance(v, torch.Tensor)} if state else None
-            for state in states
-        ],
-    )
+    def _regroup(self, holders: Sequence[Any]) -> bool:
+        """Returns whether this rank is the one that had got furthest."""
+        own = secrets.token_bytes(16)
+        token = bytearray(own)
+        # The library compares names, so it turns away a newcomer that passes other state.
+        name = "the state of " + ", ".join(type(holder).__name__ for holder in holders[1:])
+        stream = current_stream(self._device)
+        recovery = self._group.recover({name[:1000]: token}, stream=stream)
+        if self._is_new:
+            self._has_state = token == own or recovery.generation == 0
+        self._is_new = False
+        return token == own
 
+    def _choose_source(self, is_furthest: bool, step: int) -> int:
+        """If the furthest rank is lost meanwhile, the highest step that is left will do."""
+        group, is_candidate = self._group, self._has_state
+        for merit in (is_furthest, step, -group.rank):
+            (best,) = group.all_reduce_scalars([merit if is_candidate else -(2.0**62)], "max")
+            is_candidate = is_candidate and merit == best
+        if best < -group.num_workers:
+            group.abort("every rank that had the state is lost")
+            group.check()
+        return int(-best)
 
-def _load_other_state(holder: Any, other: Any) -> None:
-    if not isinstance(holder, torch.optim.Optimizer):
-        holder.load_state_dict(other)
-        return
-    for group, settings in zip(holder.param_groups, other[0], strict=True):
-        group.update(settings)
-    for parameter, state in zip(_parameters(holder), other[1], strict=True):
-        if state is None:
-            holder.state.pop(parameter, None)
-        else:
-            holder.state[parameter].update(state)
-
-
-def _transfer(group: Group, device: torch.device, named: list[tuple[str, torch.Tensor]]) -> None:
-    flats = {name: _bytes_of(tensor.data) for name, tensor in named}
-    # A frozen part of the model may be on another GPU than the group, and then goes by the host.
-    flats = {name: flat if flat.device == device else flat.cpu() for name, flat in flats.items()}
-    group.recover(flats, stream=current_stream(device))
-    for (_, tensor), flat in zip(named, flats.values(), strict=True):
-        _write_bytes(tensor.data, flat)
-
-
-def recover(
-    group: Group, device: torch.device, module: torch.nn.Module, holders: Sequence[Any], step: int
-) -> int:
-    """One call of the library moves everything, so that no rank keeps a part of an older state."""
-    own = step, [_other_state(holder) for holder in holders]
-    pickled = pickle.dumps(own)
-    if len(pickled) > _OTHER_BYTES:
-        raise Refused(
-            f"besides the module's and the optimisers' tensors, the state has {len(pickled)} "
-            f"bytes; the limit is {_OTHER_BYTES}"
-        )
-    other = bytearray(pickled.ljust(_OTHER_BYTES, b"\0"))
-    named = [*module.named_parameters(), *module.named_buffers()]
-    named.append(("the step and other state", torch.frombuffer(other, dtype=torch.uint8)))
-    adopted = own
-    try:
-        for index, holder in enumerate(holders):
-            if isinstance(holder, torch.optim.Optimizer):
-                _make_missing_state(holder)
-                named += [(f"optimiser {index}: {k}", v) for k, v in _state_tensors(holder)]
-        _transfer(group, device, named)
-        adopted = pickle.loads(other)
-    finally:
-        # This also drops the state that was made above, unless the source had it.
-        for holder, state in zip(holders, adopted[1], strict=True):
-            _load_other_state(holder, state)
-    return adopted[0]
+    def _receive(self, own: _Outline, source: int) -> _Staged | None:
+        """Returns None if this rank has the source's state already."""
+        group, own_forms = self._group, own.forms()
+        if group.num_workers == 1:
+            return None
+        sent = pickle.dumps((own.pickled, own_forms)) if group.rank == source else b""
+        pickled, forms = pickle.loads(broadcast_blob(group, sent, source))
+        staged, differs = _Staged(pickled, []), (pickled, forms) != (own.pickled, own_forms)
+        for index, (dtype, shape, is_cuda) in enumerate(forms):
+            if group.rank == source:
+                broadcast_bytes(group, bytes_of(own.tensors[index]).to(self._device), source)
+                continue
+            tensor = torch.empty(shape, dtype=dtype, device=self._device)
+            broadcast_bytes(group, bytes_of(tensor), source)
+            mine = own.tensors[index] if own_forms[index : index + 1] == [forms[index]] else None
+            if mine is not None and bytes_of(mine).to(self._device).equal(bytes_of(tensor)):
+                staged.tensors.append((mine.detach(), is_cuda))
+            else:
+                staged.tensors.append((tensor.cpu(), is_cuda))
+                differs = True
+        return staged if differs else None

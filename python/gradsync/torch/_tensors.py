@@ -2,12 +2,12 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from gradsync import Buffer, Dtype, Group, GroupFailed, Memory, Op, Refused
+from gradsync import Dtype, Group, GroupFailed, Memory, Op, Refused
 from gradsync.torch._internals import wraps_other_tensors
 
 DTYPES: dict[torch.dtype, Dtype] = {
@@ -18,7 +18,6 @@ DTYPES: dict[torch.dtype, Dtype] = {
     torch.int32: "i32",
     torch.int64: "i64",
 }
-_BATCH_BYTES = 32 << 20
 
 
 def current_stream(device: torch.device) -> Any:
@@ -34,16 +33,11 @@ def on_stream(stream: Any) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
 
 
-def refuse_capture(device: torch.device) -> None:
+def is_capturing(device: torch.device) -> bool:
     if device.type != "cuda":
-        return
+        return False
     with torch.cuda.device(device):
-        if torch.cuda.is_current_stream_capturing():
-            raise Refused(
-                "DataParallel cannot be captured in a CUDA graph, since a replay could not skip a "
-                "bad step; capture only its module, with torch.cuda.make_graphed_callables",
-                "UNSUPPORTED",
-            )
+        return bool(torch.cuda.is_current_stream_capturing())
 
 
 def await_current_stream(device: torch.device, group: Group) -> None:
@@ -64,7 +58,9 @@ def fail(group: Group, error: BaseException) -> BaseException:
     Returns the error to raise. That is never a refusal, which would promise a working group.
     """
     try:
-        if group.status() == "OK":
+        if isinstance(error, SystemExit) and group.can_recover:
+            group.close()  # the others can go on without a rank that has left
+        elif group.status() == "OK":
             group.abort(str(error) or type(error).__name__)
     except Refused:  # the group is closed
         return error
@@ -117,36 +113,3 @@ def check_plain(name: str, tensor: torch.Tensor) -> None:
     if tensor.is_quantized or wraps_other_tensors(tensor):
         kind = "quantized" if tensor.is_quantized else f"a {type(tensor).__name__}"
         raise Refused(f"{name} is {kind}, which gradsync does not support", "UNSUPPORTED")
-
-
-def _batches(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    """Small tensors of one type and device share a batch."""
-    kinds: dict[Any, list[torch.Tensor]] = {}
-    for tensor in tensors:
-        # Writing through `data` leaves valid the graphs that have saved the tensor.
-        kinds.setdefault((tensor.dtype, tensor.device), []).append(tensor.data)
-    for alike in kinds.values():
-        first = size = 0
-        for index, tensor in enumerate(alike):
-            if size and size + tensor.nbytes > _BATCH_BYTES:
-                yield alike[first:index]
-                first, size = index, 0
-            size += tensor.nbytes
-        yield alike[first:]
-
-
-def broadcast(group: Group, device: torch.device, tensors: Iterable[torch.Tensor]) -> None:
-    """Gives every rank rank 0's values."""
-    if group.num_workers == 1:
-        return
-    stream = handle_of(current_stream(device))
-    for batch in _batches(tensors):
-        refuse_capture(device)
-        flat = torch.cat([tensor.flatten() for tensor in batch]).to(device)
-        group.broadcast(Buffer(flat.data_ptr(), flat.nbytes, "u8", group.memory), stream=stream)
-        # On a GPU a failed collective leaves anything in `flat`, which must not reach the model.
-        group.wait()
-        if group.rank > 0:
-            parts = flat.split([tensor.numel() for tensor in batch])
-            for tensor, part in zip(batch, parts, strict=True):
-                tensor.copy_(part.view_as(tensor))

@@ -1,10 +1,8 @@
 """When gradients leave, under checkpoints and other uses of autograd."""
 
-import warnings
 from typing import Any
 
 import torch
-from ranks import skip_on_gpusim
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -25,7 +23,7 @@ from gradsync.torch import DataParallel
 def leaves_during_backward(model: DataParallel) -> bool:
     check_steps(model)
     inputs = batch(3, 4).requires_grad_()
-    reducer, refused = model._steps.gradients.reducer, []
+    reducer, refused = model._joined.steps.gradients.reducer, []
 
     def probe(_: object) -> None:
         try:
@@ -83,8 +81,6 @@ def case_a_checkpoint_around_the_wrapper() -> None:
 
 
 def case_checkpointing_that_starts_late() -> None:
-    skip_on_gpusim("the skipped step writes a gradient that is being reduced, which is a race")
-
     def forward(m: Any, x: torch.Tensor, late: bool) -> torch.Tensor:
         x = checkpoint(m.first, x, use_reentrant=True) if late else x
         return m.first(m.second(x))
@@ -94,10 +90,6 @@ def case_checkpointing_that_starts_late() -> None:
 
     model = wrap(Custom(forward))
     check_steps(model, loss(False))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        loss(True)(model, RANK).backward()
-    assert model.result.skipped and "gradient of first." in str(caught[-1].message)
     check_steps(model, loss(True))
 
 
@@ -115,13 +107,13 @@ def case_other_uses_of_autograd() -> None:
     for loss in [squares(model, RANK), squares(model, RANK)]:
         loss.backward()
     assert_close(gradients(model), expected)
+    torch.optim.SGD(model.parameters(), 0).step()
     if RANK == 0:
         squares(model.module, 0).backward()  # as in DDP, this is no step
     check_steps(model)
 
 
 def case_two_models_in_one_backward() -> None:
-    skip_on_gpusim("nothing orders the launches of the two wrappers' communicators")
     first, second = wrap(mlp()[:2]), wrap(mlp()[2:])
     for _ in range(3):
         both = nn.Sequential(first, second)

@@ -1,6 +1,5 @@
 """Which parameters and buffers the wrapper follows, and how it joins."""
 
-import copy
 import gc
 import weakref
 from typing import Any
@@ -32,8 +31,6 @@ def case_construction_and_state_dict() -> None:
     assert list(model.state_dict()) == [f"module.{key}" for key in module.state_dict()]
     assert (model.group.rank, model.group.num_workers) == (RANK, 2)
     check_steps(model)
-    with raises("use its module", TypeError):
-        copy.deepcopy(model)
 
 
 def case_device_ids_moves_nested_inputs() -> None:
@@ -122,7 +119,7 @@ def case_a_dropped_wrapper_lets_go() -> None:
     module = mlp()
     check_steps(wrap(module))
     gc.collect()
-    assert not module[0].weight._post_accumulate_grad_hooks
+    assert not module[0].weight._backward_hooks
     check_steps(wrap(module))
 
 
@@ -171,7 +168,8 @@ def case_buffers_of_every_kind_come_from_rank_0() -> None:
             "empty": values[:0].clone(),
             "transposed": values.clone().view(3, 4).t(),
             "flags": values % 2 == 0,
-            "fills_a_batch": values.repeat(1 << 20),
+            "fills_a_batch": values.repeat(1 << (20 if rank >= 0 else 0)),
+            "odd_bytes": values[:3].to(torch.int8),
             "counter": values[0].long(),
             "conjugate": (values * 1j).conj(),
             "with_gaps": values.clone()[::2],
@@ -180,5 +178,10 @@ def case_buffers_of_every_kind_come_from_rank_0() -> None:
     module = mlp()
     for name, buffer in buffers_of(RANK).items():
         module.register_buffer(name, buffer)
-    wrap(module)
+    model = wrap(module)
     assert_close(dict(module.named_buffers()), buffers_of(0), rtol=0, atol=0)
+    for _ in range(2):
+        for name, buffer in buffers_of(-RANK - 2).items():
+            module.register_buffer(name, buffer)
+        squares(model, RANK).backward()
+        assert_close(dict(module.named_buffers()), buffers_of(-2), rtol=0, atol=0)

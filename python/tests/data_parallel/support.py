@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch_support import (
     RANK,
+    SIZE,
     batch,
     gradients,
     mean_gradients,
@@ -56,3 +57,28 @@ def wrap(module: nn.Module, **options: Any) -> DataParallel:
 
 def fail(_: object) -> None:
     raise ValueError("a bad batch")
+
+
+def weights(module: nn.Module) -> list[torch.Tensor]:
+    return [parameter.detach().clone() for parameter in module.parameters()]
+
+
+def loss_of(model: Any, number: int, rank: int = RANK) -> torch.Tensor:
+    return model(batch(3, 4, step=number, rank=rank)).square().sum()
+
+
+def serial_step(
+    twin: nn.Module, optimizer: Any, batches: Any, clip_norm: float = 0, divisor: float = SIZE
+) -> None:
+    """What all ranks should do with the batches of these numbers, done here alone."""
+    optimizer.zero_grad()
+    for number in batches:
+        for rank in range(SIZE):
+            (loss_of(twin, number, rank) / divisor).backward()
+    if clip_norm:
+        nn.utils.clip_grad_norm_(twin.parameters(), clip_norm)
+    optimizer.step()
+
+
+def sgd(module: nn.Module, **options: Any) -> torch.optim.SGD:
+    return torch.optim.SGD(module.parameters(), 0.05, **options)

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,7 +21,7 @@ from torch_support import (
 )
 
 import gradsync
-from data_parallel.support import Custom, check_steps, fail, squares, wrap
+from data_parallel.support import Custom, check_steps, fail, serial_step, squares, weights, wrap
 
 
 def case_an_exception_in_backward_skips_the_step() -> None:
@@ -74,17 +75,16 @@ def case_a_model_on_the_cpu_keeps_its_gpu_part_on_the_thread() -> None:
 
 
 def case_backward_on_another_thread_than_forward() -> None:
-    def backward(loss: torch.Tensor) -> None:
-        if DEVICE.type == "cuda":
-            with raises(r"set_multithreading_enabled\(False\)"):
-                loss.backward(retain_graph=True)
-        with torch.autograd.set_multithreading_enabled(False):
-            loss.backward()
-
     model = wrap(mlp())
-    with ThreadPoolExecutor() as pool:
-        pool.submit(backward, squares(model, RANK)).result()
-    assert_close(gradients(model), mean_gradients(mlp(), squares))
+    with ThreadPoolExecutor(1) as pool:
+        for fails in (False, True, False):
+            model.zero_grad()
+            inputs = batch(3, 4).requires_grad_()
+            if fails:
+                inputs.register_hook(fail)
+            error = pool.submit(model(inputs).square().sum().backward).exception()
+            assert isinstance(error, ValueError) == fails == model.result.skipped
+            assert_close(gradients(model), [None] * 6 if fails else mean_gradients(mlp(), squares))
 
 
 def case_branches_on_two_streams() -> None:
@@ -112,23 +112,40 @@ def case_branches_on_two_streams() -> None:
         assert model.result.skipped
 
 
-def case_a_graph_capture_is_refused() -> None:
+def case_a_whole_step_in_a_graph() -> None:
+    """Each replay decides anew whether to update, and by how much to clip."""
     skip_if(DEVICE.type != "cuda", "the CPU has no graphs")
-    stream, words = torch.cuda.Stream(), "cannot be captured in a CUDA graph"
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        module, inputs = mlp(), batch(3, 4)
+        module, twin, inputs = mlp(), mlp(), batch(3, 4)
         module.register_buffer("counter", torch.zeros(1, device=DEVICE))
-        model = wrap(module)
-        loss = model(inputs).sum()
+        model = wrap(module, clip_norm=0.5)
+        optimizer, reference = (
+            torch.optim.AdamW(each.parameters(), 0.01, fused=True, capturable=True)
+            for each in (model, twin)
+        )
+
+        def step() -> None:
+            optimizer.zero_grad()
+            model(inputs).square().sum().backward()
+            optimizer.step()
+
         with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
-            with raises(words):
-                model(inputs)
-            with raises(words), torch.no_grad():
-                model(inputs)  # it would broadcast the buffer
-            with raises(words):
-                loss.backward()
-        check_steps(model)
+            with raises("only if a fused optimiser guards its replays", gradsync.Refused):
+                model(inputs + 1)
+        step()
+        with torch.cuda.graph(graph, stream=stream):
+            step()
+        for number in range(1, 4):
+            inputs.copy_(batch(3, 4, step=number) * (torch.nan if (number, RANK) == (2, 1) else 1))
+            graph.replay()
+            with warnings.catch_warnings(record=True):
+                assert model.result.apply == (number != 2)
+        for number in (0, 1, 3):
+            serial_step(twin, reference, [number], clip_norm=0.5)
+        assert_close(weights(model), weights(twin))
+        graph.reset()
     torch.cuda.current_stream().wait_stream(stream)
 
 

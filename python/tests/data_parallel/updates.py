@@ -1,0 +1,181 @@
+"""What reaches the weights: clipping, loss scales, and steps that are skipped."""
+
+import itertools
+import threading
+import warnings
+from typing import Any
+from unittest import mock
+
+import torch
+from ranks import raises
+from torch import nn
+from torch.testing import assert_close
+from torch_support import DEVICE, RANK, gradients, mean_gradients, mlp
+
+import gradsync
+from data_parallel.support import loss_of, serial_step, sgd, squares, weights, wrap
+
+
+def case_accumulation_without_no_sync_counts_once() -> None:
+    for options, divisor in (({"clip_norm": 0.5}, 2), ({"op": "sum"}, 1), ({}, 3 * (100 + 200))):
+        model, twin = wrap(mlp(), **options), mlp()
+        optimizer, reference = sgd(model), sgd(twin)
+        for _ in range(2):
+            optimizer.zero_grad(set_to_none=False)
+            for number in range(3):
+                if not options:
+                    model.add_weight(100 + 100 * RANK)
+                loss_of(model, number).backward()
+            optimizer.step()
+            serial_step(twin, reference, range(3), options.get("clip_norm", 0), divisor)
+        assert_close(weights(model), weights(twin))
+
+
+def case_an_update_by_hand_is_clipped_and_weighted() -> None:
+    model = wrap(mlp(), clip_norm=0.01)
+    expected = mean_gradients(mlp(), lambda m, rank: 2 * squares(m, rank))
+    norm = nn.utils.get_total_norm(expected)
+    for _ in range(2):
+        for _ in range(2):
+            model.add_weight(4)
+            squares(model, RANK).backward()
+        assert_close(gradients(model), [grad * 0.01 / norm for grad in expected])
+        assert_close(model.result.norm, norm.item() / 8, rtol=1e-5, atol=0)
+        for grad in gradients(model):
+            grad.data.zero_()
+
+
+def case_clipping_comes_after_the_programs_own_scaling() -> None:
+    for fused in (False, True):
+        model, twin = wrap(mlp(), clip_norm=0.5), mlp()
+        optimizer, reference = sgd(model, fused=fused), sgd(twin)
+        for number in range(2):
+            optimizer.zero_grad()
+            (1024 * loss_of(model, number)).backward()
+            for grad in gradients(model):
+                grad.div_(1024)
+            optimizer.step()
+            serial_step(twin, reference, [number], 0.5)
+        assert_close(weights(model), weights(twin))
+
+
+def case_clipping_finds_a_scaler_that_was_not_passed() -> None:
+    """Two optimisers share the module, and the first step overflows."""
+    for fused, unscales in itertools.product((False, True), repeat=2):
+        model, twin = wrap(mlp(), clip_norm=0.5), mlp()
+        scaler, reference = torch.amp.GradScaler(DEVICE.type), sgd(twin)
+        optimizers = sgd(model.module[:2], fused=fused), sgd(model.module[2:], fused=fused)
+        for number in range(4):
+            model.zero_grad()
+            overflows = number == 0 and RANK == 1
+            scaler.scale(loss_of(model, number) * (1e38 if overflows else 1)).backward()
+            for optimizer in optimizers:
+                if unscales:
+                    scaler.unscale_(optimizer)
+                scaler.step(optimizer)
+            scaler.update()
+            if number > 0:
+                serial_step(twin, reference, [number], 0.5)
+        assert_close(weights(model), weights(twin))
+        assert scaler.get_scale() == 2**15
+
+
+def case_a_skip_keeps_the_loss_scale() -> None:
+    for fused in (False, True):
+        scaler = torch.amp.GradScaler(DEVICE.type)
+        model, twin = wrap(mlp(), grad_scaler=scaler), mlp()
+        optimizer, reference = sgd(model, fused=fused, momentum=0.5), sgd(twin, momentum=0.5)
+        for number in range(4):
+            is_bad = number % 2 == 0
+            if is_bad and RANK == 1:
+                model.skip()
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model, number) * (torch.nan if is_bad and RANK else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            if not is_bad:
+                serial_step(twin, reference, [number])
+        assert_close(weights(model), weights(twin))
+        assert scaler.get_scale() == 2**16
+    with raises("cannot be combined with sync_every", gradsync.Refused):
+        wrap(mlp(), grad_scaler=scaler, sync_every=2)
+
+
+def case_a_bad_micro_batch_skips_the_whole_step() -> None:
+    model = wrap(mlp(), measure_norm=True)
+    with warnings.catch_warnings(record=True):
+        for number in range(3):
+            (loss_of(model, number) * (torch.nan if number == RANK == 1 else 1)).backward()
+    sgd(model).step()
+    assert_close(weights(model), weights(mlp()), rtol=0, atol=0)
+
+
+def case_a_dropped_first_batch_costs_no_other() -> None:
+    model, twin = wrap(mlp()), mlp()
+    optimizer = sgd(model)
+    model.skip()
+    loss_of(model, 0).backward()
+    optimizer.zero_grad()
+    loss_of(model, 1).backward()
+    optimizer.step()
+    serial_step(twin, sgd(twin), [1])
+    assert_close(weights(model), weights(twin))
+    assert "zero_grad" not in vars(optimizer)
+
+
+def case_steps_that_are_never_finite_are_an_error() -> None:
+    for fused in (False, True):
+        model = wrap(mlp(), clip_norm=1)
+        optimizer = sgd(model, fused=fused)
+        limit = mock.patch("gradsync.torch._update.MAX_NON_FINITE_STEPS", 4)
+        with limit, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            with raises("not finite in each of the last 4 steps", gradsync.GroupFailed):
+                for _ in range(20):
+                    optimizer.zero_grad()
+                    (squares(model, RANK) * torch.nan).sum().backward()
+                    optimizer.step()
+                    weights(model)[0].cpu()
+        assert ["not finite" in str(each.message) for each in caught] == [True]
+        assert_close(weights(model), weights(mlp()), rtol=0, atol=0)
+
+
+def case_views_of_one_buffer_outlast_a_skipped_step() -> None:
+    model = wrap(mlp())
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    flat, optimizer = torch.zeros(sum(sizes), device=DEVICE), torch.optim.SGD(model.parameters(), 0)
+    for parameter, view in zip(model.parameters(), flat.split(sizes), strict=True):
+        parameter.grad = view.view_as(parameter)
+    for number in range(4):
+        flat.zero_()
+        if number % 2 == 0:
+            model.skip()
+        squares(model, RANK).backward()
+        optimizer.step()
+        expected = torch.cat([grad.flatten() for grad in mean_gradients(mlp(), squares)])
+        assert_close(flat, expected * (number % 2))
+
+
+def case_a_failed_step_never_reaches_the_weights() -> None:
+    model = wrap(mlp())
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def step() -> Any:
+        optimizer.zero_grad()
+        squares(model, RANK).backward()
+        optimizer.step()
+
+    step()
+    step()
+    before = weights(model)
+    assert model.result.apply
+    with gradsync.Group() as other:
+        other.barrier()
+        if RANK == 1:
+            threading.Timer(0.3, model.group.abort, ["enough"]).start()
+        else:
+            with raises("enough", gradsync.GroupFailed):
+                step()
+                assert not model.result
+        other.barrier()
+    assert_close(weights(model), before, rtol=0, atol=0)
