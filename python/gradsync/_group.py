@@ -63,7 +63,9 @@ def _config(
         min_workers=whole("min_workers", min_workers or 0, *INT_RANGE),
         keep_device=flag("keep_device", keep_device),
         interrupted=(
-            _signals.interrupted_unless_leaving if _can_recover(min_workers) else _signals.interrupted
+            _signals.interrupted_unless_leaving
+            if _can_recover(min_workers)
+            else _signals.interrupted
         ),
     )
 

@@ -8,7 +8,7 @@ import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,9 +75,7 @@ class _End:
         following = [node for node, _ in outer.next_functions if node] if outer else []
         if following:
             # This was a checkpoint's own pass. The exchange comes with the end of the one around.
-            self._pass.ends_with = None
-            for node in following:
-                node.register_prehook(self._wrapper.hook_end)
+            self._wrapper.end_later(following)
             return
         for wrapper in self._ending():
             wrapper.end()
@@ -113,7 +111,9 @@ class Backward:
         self.interruption: BaseException | None = None
         self._read_task, self._read_stream = _internals.task_and_stream_readers(self._device)
         # While the task and the stream are these, a hook only notes its parameter.
-        self._task, self._stream = -2, 0
+        self._task: int | None = None
+        self._stream = 0
+        self._only_notes = False  # neither matters on the CPU, if nothing leaves early
         self._arrived: list[Slot] = []
         self._look_at = _NEVER  # with this many arrivals, a bucket may be complete
         self._confirmation: Any = None
@@ -134,7 +134,8 @@ class Backward:
         self.slots = slots
         for slot in slots:
             if slot.parameter.requires_grad:
-                slot.hook = slot.hook or slot.parameter.register_hook(self._hook_for(slot))
+                hook = functools.partial(self._before_accumulation, slot)
+                slot.hook = slot.hook or slot.parameter.register_hook(hook)
                 _internals.reattach_hooks(slot.parameter)
 
     def unhook(self) -> None:
@@ -152,20 +153,20 @@ class Backward:
         while self._leaf_hooks:
             self._leaf_hooks.pop().remove()
 
-    def _hook_for(self, slot: Slot) -> Callable[[Any], None]:
-        task, stream, is_compiling = self._read_task, self._read_stream, torch.compiler.is_compiling
-
-        def before_accumulation(grad: Any) -> None:
-            if grad is None:
-                return
-            if is_compiling() or task() != self._task or stream() != self._stream:
-                self._confirm(slot)
-                return
+    def _before_accumulation(self, slot: Slot, grad: Any) -> None:
+        if grad is None:
+            return
+        if self._only_notes:
             self._arrived.append(slot)
-            if len(self._arrived) >= self._look_at:
-                self._send_complete_buckets()
-
-        return before_accumulation
+            return
+        # Compiled autograd has no such task, so the compiler never traces past the first test.
+        task = self._task
+        if task is None or self._read_task() != task or self._read_stream() != self._stream:
+            self._confirm(slot)
+            return
+        self._arrived.append(slot)
+        if len(self._arrived) >= self._look_at:
+            self._send_complete_buckets()
 
     @_internals.untraced
     def _confirm(self, slot: Slot) -> None:
@@ -237,10 +238,17 @@ class Backward:
             is_threaded = self._device.type == "cuda" and torch.autograd.is_multithreading_enabled()
             stream = current_stream(self._device)
             self.current = _Pass(backward_task(), stream, self.is_armed, is_threaded, is_compiled)
-        self.hook_end()
+        self._hook_end()
         return self.current
 
-    def hook_end(self, *_: object) -> None:
+    def end_later(self, nodes: list[Any]) -> None:
+        """The pass ends with the task that runs one of these."""
+        assert self.current is not None
+        self.current.ends_with, self._only_notes = None, False
+        for node in nodes:
+            node.register_prehook(self._hook_end)
+
+    def _hook_end(self, *_: object) -> None:
         if self.current and self.current.ends_with is None:
             self.current.ends_with = backward_task()
             _internals.after_backward(_End(self, self.current))
@@ -254,6 +262,7 @@ class Backward:
             current.arrived.append(slot)
             if not current.is_compiled:
                 self._task, self._stream = current.task, self._read_stream()
+                self._only_notes = self._device.type == "cpu" and not self.overlaps
             if len(current.arrived) >= self._look_at:
                 self._send_complete_buckets()
             return
@@ -319,7 +328,7 @@ class Backward:
         gradients.send_bucket(current.sent, stream)
 
     @contextlib.contextmanager
-    def _failing_together(self) -> Any:
+    def _failing_together(self) -> Iterator[None]:
         try:
             with self.steps.failing_together():
                 yield
@@ -328,7 +337,8 @@ class Backward:
             raise
 
     def reset(self) -> None:
-        self.current, self._task, self._arrived, self._look_at = None, -2, [], _NEVER
+        self.current, self._task, self._arrived, self._look_at = None, None, [], _NEVER
+        self._only_notes = False
 
     def end(self, has_raised: bool = False) -> None:
         """If the pass has raised, all ranks skip its step, and so stay in step."""

@@ -281,7 +281,7 @@ class DataParallel(_internals.DdpInternals):
         trains = torch.is_grad_enabled()
         if self._joined or (trains and any(each.requires_grad for each in self.parameters())):
             self._prepare(self._replica(), trains)
-        vars(self)["_depth"] += 1
+        self._depth += 1
         exchanges = self._joined.steps.exchanges if self._joined else 0
         return inputs, keywords, (_internals.set_active_ddp(self), exchanges)
 
@@ -311,7 +311,7 @@ class DataParallel(_internals.DdpInternals):
     @_internals.untraced
     def _leave_module(self, state: tuple[Any, int]) -> None:
         _internals.set_active_ddp(state[0])
-        vars(self)["_depth"] -= 1
+        self._depth -= 1
 
     @_internals.untraced
     def _after_forward(self, output: Any, state: tuple[Any, int]) -> None:

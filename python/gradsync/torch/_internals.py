@@ -1,6 +1,6 @@
 """Every private name of PyTorch that the package uses, since a release may change any of them.
 
-Importing this evaluates next to none, so a name that has gone breaks only the feature that needs it.
+Importing this evaluates few, so most that go break only the feature that needs them.
 """
 
 import contextlib
@@ -101,8 +101,8 @@ def is_shared(grad: torch.Tensor) -> bool:
 
 
 def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
-    """These change with each write, but for a GradScaler's and one through `data`."""
-    return [tensor._version for tensor in tensors]
+    """These change if a tensor is replaced, or written other than by a GradScaler or `data`."""
+    return [tensor._cdata + tensor._version for tensor in tensors]
 
 
 def implementations(tensors: Iterable[torch.Tensor]) -> list[int]:

@@ -17,7 +17,7 @@ class _Event(enum.IntEnum):
     EXCHANGE = 2
 
 
-class Uneven(JoinHook):  # type: ignore[misc, unused-ignore]
+class Uneven(JoinHook):
     """The ranks that go on announce each forward pass and each exchange, which blocks."""
 
     def __init__(self, replica: Replica, counts_all: bool, throws: bool, buffers: bool) -> None:
@@ -29,7 +29,7 @@ class Uneven(JoinHook):  # type: ignore[misc, unused-ignore]
         self.is_torchs = False  # a torch.distributed.algorithms.Join runs it
 
     def is_active(self, wrapper: object) -> bool:
-        return not self._is_over and (not self.is_torchs or is_joining(wrapper))
+        return is_joining(wrapper) if self.is_torchs else not self._is_over
 
     def _meet(self, event: _Event, flag: bool = False, exchanges: bool = False) -> tuple[int, bool]:
         has_ended = event == _Event.NONE

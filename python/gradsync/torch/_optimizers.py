@@ -80,7 +80,7 @@ def call_before_updates(decide: Callable[[Optimizer], None]) -> None:
             decide(optimizer)
             return None
 
-        @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
+        @torch.compiler.disable
         def decide_now() -> None:
             _end_step(optimizer)
             decide(optimizer)
@@ -116,7 +116,7 @@ def call_at_zero_grad(optimizer: Optimizer, callback: Callable[[], None]) -> Non
 
 def _with_subclasses(kind: type) -> Iterator[type]:
     yield kind
-    for subclass in type.__subclasses__(kind):
+    for subclass in kind.__subclasses__():
         yield from _with_subclasses(subclass)
 
 

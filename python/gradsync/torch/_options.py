@@ -63,7 +63,9 @@ def options_for_hook(state: Any, hook: Callable[..., Any], process_group: Any) -
     name = f"{getattr(hook, '__module__', '')}.{getattr(hook, '__name__', type(hook).__name__)}"
     name = name.removeprefix(_STOCK_HOOKS)
     if name.removesuffix("_compress_wrapper_hook") in ("default_hooks.fp16", "default_hooks.bf16"):
-        inner = options_for_hook(state, inspect.getclosurevars(hook).nonlocals["hook"], process_group)
+        inner = options_for_hook(
+            state, inspect.getclosurevars(hook).nonlocals["hook"], process_group
+        )
         if not inner:
             return {"wire": "bf16" if "bf16" in name else "f16"}
     if name not in _WIRES_OF_HOOKS:

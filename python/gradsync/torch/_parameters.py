@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from gradsync.torch import _internals
+from gradsync.torch._broadcasts import is_plain
 
 
 def form_of(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -53,15 +54,17 @@ class Members:
         self._views = _internals.member_views(module)
         self._members = list(itertools.chain.from_iterable(self._views))
         self._trainable = [slot.parameter for slot in self.slots]
+        # Any other is refused by name when it is added to a reducer.
+        self._plain = [] if self.are_stand_ins() else list(filter(is_plain, self._trainable))
         self._signs = self._read_signs()
 
     def _read_signs(self) -> list[Any]:
         """A conversion changes a parameter's address or type."""
-        trainable = self._trainable
+        trainable = self._plain
         return [
             [parameter.requires_grad for parameter in self.parameters.values()],
             [parameter.dtype for parameter in trainable],
-            [parameter.data_ptr() for parameter in trainable if not parameter.is_sparse],
+            [parameter.data_ptr() for parameter in trainable],
             _internals.implementations(trainable),
         ]
 

@@ -18,9 +18,9 @@ import torch
 from torch.optim import Optimizer
 
 from gradsync import Group, GroupFailed
+from gradsync.torch._broadcasts import broadcast_blob, broadcast_bytes, bytes_of, is_plain
 from gradsync.torch._internals import ignored_names
 from gradsync.torch._optimizers import parameters_of
-from gradsync.torch._broadcasts import broadcast_blob, broadcast_bytes, bytes_of, is_plain
 from gradsync.torch._tensors import current_stream, fail
 
 _MAX_ATTEMPTS = 32
@@ -168,14 +168,15 @@ class Recoverer:
             return None
         sent = pickle.dumps((own.pickled, own_forms)) if group.rank == source else b""
         pickled, forms = pickle.loads(broadcast_blob(group, sent, source))
-        staged, differs = _Staged(pickled, []), (pickled, forms) != (own.pickled, own_forms)
+        is_alike = (pickled, forms) == (own.pickled, own_forms)
+        staged, differs = _Staged(pickled, []), not is_alike
         for index, (dtype, shape, is_cuda) in enumerate(forms):
             if group.rank == source:
                 broadcast_bytes(group, bytes_of(own.tensors[index]).to(self._device), source)
                 continue
             tensor = torch.empty(shape, dtype=dtype, device=self._device)
             broadcast_bytes(group, bytes_of(tensor), source)
-            mine = own.tensors[index] if own_forms[index : index + 1] == [forms[index]] else None
+            mine = own.tensors[index] if is_alike else None
             if mine is not None and bytes_of(mine).to(self._device).equal(bytes_of(tensor)):
                 staged.tensors.append((mine.detach(), is_cuda))
             else:

@@ -147,6 +147,7 @@ class Replica:
             self.backward.end_unfinished()
         self.backward.reset()
         self.steps.reset()
+        self.steps.update.forget_optimizers()
         self._close_buffers()  # a newcomer has no such reducer yet
         step = self._recoverer.recover(self._module, holders, step)
         self.steps.gradients.read_buckets()

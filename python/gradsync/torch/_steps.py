@@ -102,7 +102,7 @@ class Steps:
         if self.announce or self.is_captured or self.gradients.spans_steps:
             return 0
         # One forward pass belongs to this exchange, however its loss was made.
-        return max(0, min(len(self.unreached), self.forwards - 1)) + self.update.is_partial
+        return max(0, min(len(self.unreached), self.forwards - 1)) + self.update.will_drop_step
 
     def may_send_early(self) -> bool:
         has_more_to_say = self.skips or self.announce is not None or self._idle_steps() > 0
@@ -114,17 +114,25 @@ class Steps:
             self.is_captured = True
 
     def exchange(
-        self, arrived: Sequence[Slot] = (), sent: int = 0, *, has_raised: bool = False, idle: int = 0
+        self,
+        arrived: Sequence[Slot] = (),
+        sent: int = 0,
+        *,
+        has_raised: bool = False,
+        idle: int = 0,
     ) -> None:
         """Collective. `sent` buckets have left, and the current stream follows all gradients."""
         gradients, stream = self.gradients, current_stream(self.device)
         skips, weight = self.skips or has_raised, self._weight
         self.note_capture()
-        rest = [s for bucket in gradients.buckets[sent:] for s in bucket] if sent else gradients.slots
+        rest = (
+            [s for bucket in gradients.buckets[sent:] for s in bucket] if sent else gradients.slots
+        )
         gradients.bind(rest)
         if gradients.absent and not has_raised:
             for slot in gradients.absent.keys() & arrived:
-                raise refuse_step_in_backward(slot.name)
+                if _internals.has_hooks_after_accumulation(slot.parameter):
+                    raise refuse_step_in_backward(slot.name)
         if sent == 0:
             self._open(idle + self._idle_steps(), stream)
         if skips:
@@ -173,10 +181,10 @@ class Steps:
         if is_weighted:
             gradients.reducer.add_weight(0)
         gradients.finish((), stream)
-        gradients.reducer.result()
+        result = gradients.reducer.result()
         gradients.absent.clear()
         self._end_exchange()
-        self.update.reset()
+        self.update.reset(result if skips else None)
         gradients.plan_once()
 
     def before_update(self, optimizer: Optimizer) -> bool:

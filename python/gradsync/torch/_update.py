@@ -87,18 +87,33 @@ class Update:
     gradients: Gradients
 
     def __init__(self, device: torch.device, scaler: Any, always_waits: bool) -> None:
-        self._device, self._scaler = device, scaler
+        self._device = device
+        self._scaler = self._given_scaler = scaler
         self._always_waits = always_waits or device.type != "cuda"
         self._last: _Exchange | None = None
         self._shares: weakref.WeakKeyDictionary[Optimizer, Share] = weakref.WeakKeyDictionary()
         self._step = 0  # counts runs of accumulation
+        self._goes_on = False  # the next exchange belongs to the last one's run
         self._non_finite = _NonFiniteSteps()
         self._zero, self._one = torch.arange(2, dtype=torch.float32, device=device)
         # A bad exchange has left None, so what accumulates from here on is only a part of a step.
         self.is_partial = False
+        self._has_found_optimizers = False
 
-    def reset(self) -> None:
-        self._last, self.is_partial = None, False
+    @property
+    def will_drop_step(self) -> bool:
+        """The ranks must agree on this, since each drops the step by itself."""
+        return self.is_partial and self._has_found_optimizers
+
+    def forget_optimizers(self) -> None:
+        """A rank that joins has seen none, and all ranks must decide at the same point."""
+        self._shares.clear()
+        self._scaler, self._non_finite = self._given_scaler, _NonFiniteSteps()
+
+    def reset(self, result: Result | None = None) -> None:
+        """`result` is that of an exchange which left this rank no gradients."""
+        self._last = _Exchange(False, None, False, None, result, is_open=False) if result else None
+        self.is_partial = False
 
     def change_gradients(self, gradients: Gradients) -> None:
         """Comes after `result`, since the old reducer is closed."""
@@ -157,7 +172,6 @@ class Update:
         """
         last, gradients = self._last, self.gradients
         if last is None or not last.is_open or gradients.spans_steps:
-            self._step += 1
             return False, None
         last.is_open = False
         if last.versions is None:
@@ -176,7 +190,7 @@ class Update:
         if factor != 1:
             with torch.no_grad():
                 _internals.multiply_all(grads, factor)
-        self._step += not goes_on
+        self._goes_on = goes_on
         return (last.skips, last.weight) if goes_on else (False, None)
 
     def begin_deciding(self, skips: bool, weight: float | None, waits: bool) -> None:
@@ -184,6 +198,7 @@ class Update:
         gradients, is_captured = self.gradients, is_capturing(self._device)
         scale = _internals.loss_scale(self._scaler) if gradients.measures else None
         scale = None if scale is None else scale.clone()
+        self._step, self._goes_on = self._step + (not self._goes_on), False
         self._last = last = _Exchange(skips, weight, is_captured, scale)
         is_early = not self._optimizers_decide()
         # Only a rank that gave nothing to a gradient must ask whether another did.
@@ -214,9 +229,9 @@ class Update:
                 slot.parameter.grad = None
         if result.apply:
             if is_early and gradients.clip_norm:
-                last.divisor = max(1.0, self.result().norm / gradients.clip_norm)
-                if last.divisor > 1:
-                    _internals.divide_all(gradients.present(), last.divisor)
+                assert gradients.verdict is not None
+                divisor = self._divide(gradients.present(), gradients.verdict.norm, last.scale)
+                last.divisor = divisor.item()
         elif is_early and not scaler_steps:
             for slot in gradients.slots:
                 grad = slot.parameter.grad
@@ -243,7 +258,7 @@ class Update:
         if self._scaler is not None:
             return True
         if (result.skipped or result.non_finite) and not self.gradients.spans_steps:
-            self.is_partial = True
+            self.is_partial, self._has_found_optimizers = True, bool(optimizers)
             for optimizer in optimizers:
                 _optimizers.call_at_zero_grad(optimizer, self.start_afresh)
         return False
@@ -253,7 +268,7 @@ class Update:
 
     # The optimiser's step
 
-    @torch.no_grad()  # type: ignore[untyped-decorator, unused-ignore]
+    @torch.no_grad()
     def decide(self, optimizer: Optimizer, share: Share) -> None:
         last, verdict = self._last, self.gradients.verdict
         is_first, share.has_stepped = not share.has_stepped, True
@@ -310,13 +325,19 @@ class Update:
         else:
             assert gradients.verdict is not None
             norm, scale = gradients.verdict.norm, left_in if scale is None else scale
-        divisor = norm / gradients.clip_norm
+        if not (is_whole and share.size == len(share.slots) and _optimizers.is_fused(optimizer)):
+            self._divide(grads, norm, scale)
+            return
         # A fused optimiser divides as it goes, which saves a pass over the gradients.
-        if is_whole and share.size == len(share.slots) and _optimizers.is_fused(optimizer):
-            if scale is not None and left_in is None:
-                divisor /= scale
-            floor = self._one if left_in is None else left_in
-            _optimizers.set_for_step(optimizer, "grad_scale", torch.maximum(divisor, floor))
-        else:
-            divisor = divisor if scale is None else divisor / scale
-            _internals.divide_all(grads, divisor.clamp_(min=1))
+        divisor = norm / gradients.clip_norm
+        if scale is not None and left_in is None:
+            divisor /= scale
+        floor = self._one if left_in is None else left_in
+        _optimizers.set_for_step(optimizer, "grad_scale", torch.maximum(divisor, floor))
+
+    def _divide(self, grads: list[torch.Tensor], norm: torch.Tensor, scale: Any) -> torch.Tensor:
+        """Clips gradients that have this norm at this loss scale, and returns the divisor."""
+        divisor = norm / self.gradients.clip_norm
+        divisor = (divisor if scale is None else divisor / scale).clamp_(min=1)
+        _internals.divide_all(grads, divisor)
+        return divisor

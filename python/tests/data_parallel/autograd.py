@@ -23,7 +23,7 @@ from gradsync.torch import DataParallel
 def leaves_during_backward(model: DataParallel) -> bool:
     check_steps(model)
     inputs = batch(3, 4).requires_grad_()
-    reducer, refused = model._joined.steps.gradients.reducer, []
+    reducer, refused = model._replica().steps.gradients.reducer, []
 
     def probe(_: object) -> None:
         try:

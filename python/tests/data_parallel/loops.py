@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch_support import DEVICE, RANK, SIZE, batch
 
-from data_parallel.support import Custom, fail, weights
+from data_parallel.support import Custom, fail, having_cores, weights
 from gradsync.torch import DataParallel
 
 
@@ -74,7 +74,10 @@ def make_module(loop: Loop) -> nn.Module:
 def make_optimizers(loop: Loop, module: nn.Module) -> list[torch.optim.SGD]:
     parameters = list(module.parameters())
     if loop.optimizer == "two":
-        return [torch.optim.SGD(parameters[:2], 0.1, fused=True), torch.optim.SGD(parameters[2:], 0.2)]
+        return [
+            torch.optim.SGD(parameters[:2], 0.1, fused=True),
+            torch.optim.SGD(parameters[2:], 0.2),
+        ]
     momentum = 0.5 * ("momentum" in loop.optimizer)
     return [torch.optim.SGD(parameters, 0.1, momentum, fused="fused" in loop.optimizer)]
 
@@ -97,7 +100,7 @@ def train_alone(loop: Loop) -> nn.Module:
         divisor = sum(sum(each.tokens) for each in step) if loop.is_weighted else SIZE
         for each in step:
             for rank in range(SIZE):
-                (sum(losses(module, each, rank)[1]) / divisor).backward()
+                (torch.stack(losses(module, each, rank)[1]).sum() / divisor).backward()
         if loop.clip_norm:
             nn.utils.clip_grad_norm_(module.parameters(), loop.clip_norm)
         for optimizer in optimizers:
@@ -150,7 +153,7 @@ def case_drawn_loops_equal_one_process() -> None:
     for seed in range(count):
         loop = draw(seed)
         try:
-            with warnings.catch_warnings(record=True):
+            with warnings.catch_warnings(record=True), having_cores(64 if seed % 3 else 1):
                 model = train(loop)
             assert model.compare()
             assert_close(weights(model), weights(train_alone(loop)), rtol=1e-4, atol=1e-5)

@@ -40,11 +40,13 @@ def train(model: Any, optimizer: Any, numbers: range) -> None:
 
 def case_recover_takes_any_optimiser() -> None:
     """Rank 0 alone has trained, and has state of a layer that is frozen by now."""
-    for make in (
+    makers = [
         lambda m: Lookahead(m.parameters(), 0.05),
         lambda m: torch.optim.AdamW(m.parameters(), 0.05, fused=True),
-        lambda m: torch.optim.LBFGS(m.parameters(), 0.05, max_iter=2),
-    ):
+    ]
+    if DEVICE.type == "cpu":  # gpusim has no dot product
+        makers.append(lambda m: torch.optim.LBFGS(m.parameters(), 0.05, max_iter=2))
+    for make in makers:
         module, twin = mlp(), mlp()
         optimizer, reference = make(module), make(twin)
         train(twin, reference, range(3))

@@ -131,9 +131,11 @@ def case_a_whole_step_in_a_graph() -> None:
             model(inputs).square().sum().backward()
             optimizer.step()
 
-        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
-            with raises("only if a fused optimiser guards its replays", gradsync.Refused):
-                model(inputs + 1)
+        with (
+            torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream),
+            raises("only if a fused optimiser guards its replays", gradsync.Refused),
+        ):
+            model(inputs + 1)
         step()
         with torch.cuda.graph(graph, stream=stream):
             step()

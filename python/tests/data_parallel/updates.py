@@ -27,7 +27,7 @@ def case_accumulation_without_no_sync_counts_once() -> None:
                     model.add_weight(100 + 100 * RANK)
                 loss_of(model, number).backward()
             optimizer.step()
-            serial_step(twin, reference, range(3), options.get("clip_norm", 0), divisor)
+            serial_step(twin, reference, range(3), 0.5 * ("clip_norm" in options), divisor)
         assert_close(weights(model), weights(twin))
 
 
@@ -52,8 +52,9 @@ def case_clipping_comes_after_the_programs_own_scaling() -> None:
         for number in range(2):
             optimizer.zero_grad()
             (1024 * loss_of(model, number)).backward()
-            for grad in gradients(model):
-                grad.div_(1024)
+            for parameter in model.parameters():
+                grad = parameter.grad
+                parameter.grad = grad.div_(1024) if fused else grad / 1024
             optimizer.step()
             serial_step(twin, reference, [number], 0.5)
         assert_close(weights(model), weights(twin))
@@ -133,7 +134,9 @@ def case_steps_that_are_never_finite_are_an_error() -> None:
             with raises("not finite in each of the last 4 steps", gradsync.GroupFailed):
                 for _ in range(20):
                     optimizer.zero_grad()
-                    (squares(model, RANK) * torch.nan).sum().backward()
+                    with model.no_sync():
+                        (squares(model, RANK) * torch.nan).backward()
+                    squares(model, RANK).backward()
                     optimizer.step()
                     weights(model)[0].cpu()
         assert ["not finite" in str(each.message) for each in caught] == [True]
