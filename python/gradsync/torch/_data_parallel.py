@@ -195,7 +195,13 @@ class DataParallel(_internals.DdpInternals):
         # The program expects to hear of a failure from forward or backward, which repeat it.
         with contextlib.suppress(GroupFailed):
             replica.backward.end_unfinished()
-            replica.steps.add_weight(weight)
+            try:
+                replica.steps.add_weight(weight)
+            except Refused as refusal:
+                # A loop that recovers from every gradsync.Error would repeat this step for ever.
+                if refusal.status == "ARGUMENT":
+                    raise ValueError(str(refusal)) from None
+                raise
 
     def skip(self) -> None:
         """Before backward: this rank's batch is bad, so no rank applies the step."""

@@ -164,6 +164,8 @@ def ignored_names(module: torch.nn.Module) -> set[str]:
 
 
 def timeout_of(process_group: Any, device: torch.device) -> timedelta | None:
+    if seconds := getattr(process_group, "_timeout_s", None):  # the "gradsync" backend's
+        return timedelta(seconds=seconds)
     try:
         timeout: timedelta = process_group._get_backend(device).options._timeout
     except (AttributeError, RuntimeError):

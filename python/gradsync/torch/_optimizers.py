@@ -41,6 +41,14 @@ def can_skip_on_device(optimizer: Optimizer, trainable: int) -> bool:
     return is_fused(optimizer) and not (has_momentum and len(optimizer.state) < trainable)
 
 
+def would_spoil_its_state(optimizer: Optimizer, trainable: int) -> bool:
+    """A GradScaler is about to skip such a step, which would leave each rank other garbage."""
+    found_inf = getattr(optimizer, "found_inf", None)
+    if found_inf is None or not is_fused(optimizer) or can_skip_on_device(optimizer, trainable):
+        return False
+    return bool(found_inf)
+
+
 def set_for_step(optimizer: Optimizer, name: str, value: torch.Tensor) -> None:
     before = getattr(optimizer, name, _MISSING)
 
@@ -114,7 +122,7 @@ def call_at_zero_grad(optimizer: Optimizer, callback: Callable[[], None]) -> Non
     vars(optimizer)["zero_grad"] = zero_grad
 
 
-def _with_subclasses(kind: type) -> Iterator[type]:
+def _with_subclasses(kind: Any) -> Iterator[type]:
     yield kind
     for subclass in kind.__subclasses__():
         yield from _with_subclasses(subclass)

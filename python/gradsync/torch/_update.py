@@ -282,9 +282,9 @@ class Update:
         if self.is_partial and (result := self._wait(last)).apply:
             last.result = dataclasses.replace(result, apply=False, skipped=True)
         self.is_partial = False
-        is_captured = is_capturing(self._device)
+        is_captured, trainable = is_capturing(self._device), len(share.slots)
         is_known = last.result is not None and not last.is_captured
-        if not is_known and verdict and _optimizers.can_skip_on_device(optimizer, len(share.slots)):
+        if not is_known and verdict and _optimizers.can_skip_on_device(optimizer, trainable):
             theirs = getattr(optimizer, "found_inf", None)
             theirs = theirs if isinstance(theirs, torch.Tensor) else self._zero
             found_inf = torch.where(verdict.apply, theirs, self._one)
@@ -298,7 +298,7 @@ class Update:
                     "graph; use Adam, AdamW or SGD with fused=True",
                     "UNSUPPORTED",
                 )
-        elif not self._wait(last).apply:
+        elif not self._wait(last).apply or _optimizers.would_spoil_its_state(optimizer, trainable):
             for slot in share.slots:
                 _optimizers.hide_gradient(optimizer, slot.parameter)
             return

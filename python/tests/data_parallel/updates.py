@@ -81,6 +81,15 @@ def case_clipping_finds_a_scaler_that_was_not_passed() -> None:
         assert scaler.get_scale() == 2**15
 
 
+def case_an_overflow_leaves_fused_sgd_no_momentum() -> None:
+    """PyTorch would leave it uninitialised, and so different on each rank."""
+    model, scaler = wrap(mlp()), torch.amp.GradScaler(DEVICE.type)
+    optimizer = sgd(model, fused=True, momentum=0.5)
+    scaler.scale(squares(model, RANK) * 1e38).backward()
+    scaler.step(optimizer)
+    assert not optimizer.state
+
+
 def case_a_skip_keeps_the_loss_scale() -> None:
     for fused in (False, True):
         scaler = torch.amp.GradScaler(DEVICE.type)
