@@ -185,7 +185,7 @@ class Update:
             factor /= gradients.reducer.group.num_workers
         goes_on = is_untouched and bool(grads)
         # Only the values show whether a write was a zeroing, or one was made through `data`.
-        if last.weight and not (is_untouched and (last.skips or last.result is None)):
+        if last.weight and not (is_untouched and (last.result is None or last.result.skipped)):
             goes_on = any(grad.any() for grad in grads)
         if factor != 1:
             with torch.no_grad():

@@ -150,7 +150,7 @@ def train(loop: Loop) -> DataParallel:
 
 def case_drawn_loops_equal_one_process() -> None:
     count = int(os.environ.get("GRADSYNC_TEST_LOOPS", 40 if DEVICE.type == "cpu" else 12))
-    for seed in range(count):
+    for seed in (*range(count), 681):  # that one skips its first steps under a scaler, with weights
         loop = draw(seed)
         try:
             with warnings.catch_warnings(record=True), having_cores(64 if seed % 3 else 1):
