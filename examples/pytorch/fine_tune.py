@@ -17,6 +17,18 @@ import gradsync
 from gradsync.torch import DataParallel
 
 
+class Position:
+    """How many samples the job has used. The step does not tell, since the ranks may change."""
+
+    used = 0
+
+    def state_dict(self) -> dict[str, int]:
+        return {"used": self.used}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.used = state["used"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
@@ -41,21 +53,23 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), 5e-5)
     is_doomed = arguments.lose_rank_0 and group.rank == 0 and group.num_workers > 1
 
-    step = model.recover(optimizer)
+    position = Position()
+    step = model.recover(optimizer, position)
     while step < arguments.steps:
         if is_doomed and step == arguments.steps // 2:
             os.kill(os.getpid(), signal.SIGKILL)
         try:
             # Ranks are numbered anew after a recovery.
-            ids = samples[(step * group.num_workers + group.rank) % len(samples)][None]
+            ids = samples[(position.used + group.rank) % len(samples)][None]
             optimizer.zero_grad()
             loss = model(ids, labels=ids).loss
             loss.backward()
             (mean,) = group.all_reduce_scalars([loss.item()])
         except gradsync.GroupFailed:
-            step = model.recover(optimizer, step=step)
+            step = model.recover(optimizer, position, step=step)
             continue
         optimizer.step()
+        position.used += group.num_workers
         step += 1
         if group.rank == 0:
             print(f"step {step} on {group.num_workers} ranks: loss {mean:.3f}", flush=True)

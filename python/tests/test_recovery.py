@@ -10,6 +10,11 @@ def test_a_replacement_gets_the_whole_state() -> None:
     assert status == 0 and len(digests) == 2 and digests[0] == digests[1], output
 
 
+def test_ranks_leave_in_a_wait_and_in_a_recovery() -> None:
+    status, output = run_ranks(4, HERE / "leaving_ranks.py", options=("--min-ranks", "2"))
+    assert status == 0 and output.count("finished on 2 ranks with 3 updates") == 2, output
+
+
 def test_the_example_finishes_without_rank_0() -> None:
     example = HERE.parents[1] / "examples/pytorch/fine_tune.py"
     arguments = example, "--steps", 2, "--length", 16, "--lose-rank-0"

@@ -79,7 +79,7 @@ class DataParallel(_internals.DdpInternals):
         if device_mesh is not None:
             if process_group is not None or device_mesh.ndim != 1:
                 raise Refused("device_mesh must have one dimension, and come without process_group")
-            process_group = device_mesh.get_group(0)
+            process_group, self.device_mesh = device_mesh.get_group(0), device_mesh
         if bucket_cap_mb_list:
             bucket_cap_mb = max(bucket_cap_mb_list)
         if bucket_cap_mb is not None:

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from gradsync import Refused
+
 _Class = TypeVar("_Class", bound=type)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -213,6 +215,9 @@ class DdpInternals(torch.nn.parallel.DistributedDataParallel):
 
     def _set_static_graph(self) -> None:
         self.static_graph = True
+
+    def _register_buffer_comm_hook(self, *arguments: Any, **keywords: Any) -> None:
+        raise Refused("a communication hook for buffers is not supported", "UNSUPPORTED")
 
     def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
         hooks = importlib.import_module("torch.distributed.algorithms.ddp_comm_hooks.default_hooks")

@@ -84,7 +84,11 @@ class Steps:
             with contextlib.suppress(Error):
                 self.group.wait()
             self.reset()
-            if isinstance(error, GroupFailed) and error.status == "MISMATCH" and "step" in str(error):
+            if (
+                isinstance(error, GroupFailed)
+                and error.status == "MISMATCH"
+                and "step" in str(error)
+            ):
                 hint = "" if _OUT_OF_STEP in str(error) else _OUT_OF_STEP
                 raise GroupFailed(f"{error}{hint}", error.status) from None
             if failure is not error:

@@ -121,6 +121,8 @@ def case_stock_hooks_become_wires() -> None:
     model = wrap(nn.Linear(64, 64).to(DEVICE))
     with raises("the communication hook builtins.print is not supported", gradsync.Refused):
         model.register_comm_hook(None, print)
+    with raises("hook for buffers is not supported", gradsync.Refused):
+        model._register_buffer_comm_hook(None, print)
     state = powerSGD_hook.PowerSGDState(None, 1, start_powerSGD_iter=2)
     model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     for rank in (16, 16, 1):
