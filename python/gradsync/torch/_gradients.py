@@ -75,6 +75,7 @@ class Gradients:
             self._add(slot)
         if device.type == "cuda" and group.num_workers > 1:
             self.reducer.keep_verdict()
+        await_current_stream(device, group)
         self.reducer.commit()
         self.verdict = self._view_verdict()
 
@@ -108,6 +109,7 @@ class Gradients:
         return Verdict(raw[:1].view(torch.bool)[0], raw[4:8].view(torch.float32)[0])
 
     def close(self) -> None:
+        await_current_stream(self.device, self.reducer.group)
         self.verdict = None  # the reducer lasts as long as a view of it
         self.reducer.close()
 

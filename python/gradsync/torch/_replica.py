@@ -97,7 +97,6 @@ class Replica:
                 "the trainable parameters cannot change between the steps of one exchange", "ORDER"
             )
         try:
-            _tensors.await_current_stream(self._device, self.group)
             self.steps.change_gradients(
                 lambda: Gradients(self.group, self._device, self._options, slots)
             )

@@ -1,5 +1,6 @@
 """What a steady step costs on gpusim."""
 
+import gc
 import sys
 from collections import Counter
 from typing import Any
@@ -17,6 +18,7 @@ from gradsync.torch import DataParallel
 def count_step(wrapper: Any, norm: type, fused: bool, scales: bool, **options: Any) -> Counter[str]:
     """The library polls as it waits, so its waits are counted by its calls."""
     read = sys.modules["gpusim_torch"].count
+    gc.collect()  # closing an earlier wrapper waits
     layers = [layer for _ in range(40) for layer in (nn.Linear(8, 8), norm(8))]
     model = wrapper(nn.Sequential(*layers).to(DEVICE), **options)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3, fused=fused)

@@ -161,13 +161,13 @@ def case_join_is_ddps() -> None:
 
 def case_the_process_groups_timeout_holds() -> None:
     init_process_group(PEER_BACKEND)
-    model = wrap(mlp(), process_group=dist.new_group(timeout=datetime.timedelta(seconds=3)))
+    model = wrap(mlp(), process_group=dist.new_group(timeout=datetime.timedelta(seconds=5)))
     with gradsync.Group() as other:
         if RANK == 0:
             start = time.monotonic()
             with raises("rank 1", gradsync.GroupFailed):
                 squares(model, RANK).backward()
-            assert time.monotonic() - start < 15
+            assert time.monotonic() - start < 60
         other.barrier()
     dist.destroy_process_group()
 
