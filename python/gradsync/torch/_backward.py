@@ -218,6 +218,7 @@ class Backward:
             elif tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter):
                 self._leaf_hooks.append(tensor.register_hook(hook))
         self.steps.forwards += counts
+        self.steps.training_forwards += counts and trains
         if counts and trains and has_tensors:
             self.steps.unreached.add(forward)
 

@@ -43,7 +43,8 @@ class Steps:
         self.is_captured = False
         # Synchronising forward passes since the last exchange, and those in training mode whose
         # outputs autograd has not reached.
-        self.forwards = 0
+        self.forwards = self.training_forwards = 0
+        self._trains_in_eval = True  # until an exchange has followed a pass in training mode
         self.unreached: set[object] = set()
         self.unexchanged: dict[int, Slot] = {}  # by the parameter's identity
         # Inside join(), this tells the ranks that have ended whether the exchange has weights.
@@ -70,7 +71,7 @@ class Steps:
         self.gradients.drop()
 
     def _forget_passes(self) -> None:
-        self.forwards = 0
+        self.forwards = self.training_forwards = 0
         self.unreached.clear()
         self.unexchanged.clear()
 
@@ -172,6 +173,8 @@ class Steps:
 
     def _end_exchange(self) -> None:
         self.exchanges += 1
+        if self.forwards:
+            self._trains_in_eval = not self.training_forwards
         self._weight, self.skips = None, False
         self._forget_passes()
 
@@ -191,17 +194,22 @@ class Steps:
         self.update.reset(result if skips else None)
         gradients.plan_once()
 
+    def _passes(self) -> int:
+        """Forward passes since the last exchange that were no validation, which one rank may do."""
+        return self.forwards if self._trains_in_eval else self.training_forwards
+
     def before_update(self, optimizer: Optimizer) -> bool:
         """In the step of any optimiser. Returns whether that has some of the parameters."""
         share = self.update.share_of(optimizer)
         if not share.slots:
             return False
-        if self.forwards and share.exchanges == self.exchanges and not self.gradients.spans_steps:
+        has_sat_out = share.exchanges == self.exchanges and self._passes() > share.passes
+        if has_sat_out and not self.gradients.spans_steps:
             # This rank's loss did not come from the module, but the other ranks' may have.
             with self.failing_together():
                 self.before_accumulation()
                 self.exchange()
-        share.exchanges = self.exchanges
+        share.exchanges, share.passes = self.exchanges, self._passes()
         for slot in share.slots if self.unexchanged and self.group.num_workers > 1 else ():
             grad = slot.parameter.grad
             if id(slot.parameter) in self.unexchanged and grad is not None and grad.any():

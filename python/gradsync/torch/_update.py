@@ -37,6 +37,8 @@ class _Exchange:
     versions: list[int] | None = None  # of the gradients that it left
     divisor: float | None = None  # by which it was clipped at once
     is_open: bool = True  # neither a step nor another pass has followed
+    is_resumed: bool = False  # another pass has followed
+    stepped: set[Slot] = dataclasses.field(default_factory=set)  # noted only with a weight
 
 
 @dataclass(eq=False)
@@ -46,6 +48,7 @@ class Share:
     size: int  # of all the optimiser's parameters
     slots: list[Slot]
     exchanges: int = 0  # the wrapper's count at its last step
+    passes: int = 0  # and its forward passes since the exchange before
     has_stepped: bool = False
 
 
@@ -99,6 +102,7 @@ class Update:
         # A bad exchange has left None, so what accumulates from here on is only a part of a step.
         self.is_partial = False
         self._has_found_optimizers = False
+        self._divided_twice: set[Slot] = set()  # by the weights of two steps
 
     @property
     def will_drop_step(self) -> bool:
@@ -113,7 +117,7 @@ class Update:
     def reset(self, result: Result | None = None) -> None:
         """`result` is that of an exchange which left this rank no gradients."""
         self._last = _Exchange(False, None, False, None, result, is_open=False) if result else None
-        self.is_partial = False
+        self.is_partial, self._divided_twice = False, set()
 
     def change_gradients(self, gradients: Gradients) -> None:
         """Comes after `result`, since the old reducer is closed."""
@@ -171,10 +175,12 @@ class Update:
         Returns whether this rank skips, and its weight so far.
         """
         last, gradients = self._last, self.gradients
-        if last is None or not last.is_open or gradients.spans_steps:
+        if last is None or last.is_resumed or gradients.spans_steps:
             return False, None
-        last.is_open = False
-        if last.versions is None:
+        was_open, last.is_open, last.is_resumed = last.is_open, False, True
+        if not was_open:
+            self._resume_after_step(last)
+        if not was_open or last.versions is None:
             return False, None
         grads = gradients.present()
         is_untouched = _internals.versions(grads) == last.versions
@@ -192,6 +198,17 @@ class Update:
                 _internals.multiply_all(grads, factor)
         self._goes_on = goes_on
         return (last.skips, last.weight) if goes_on else (False, None)
+
+    @torch.no_grad()
+    def _resume_after_step(self, last: _Exchange) -> None:
+        """An optimiser that steps less often than another has kept its gradients."""
+        gradients = self.gradients
+        if gradients.sums and last.versions is not None and (kept := gradients.present()):
+            _internals.multiply_all(kept, 1 / gradients.reducer.group.num_workers)
+        waiting = set() if last.weight is None else set(gradients.slots) - last.stepped
+        self._divided_twice = {
+            slot for slot in waiting if (grad := slot.parameter.grad) is not None and grad.any()
+        }
 
     def begin_deciding(self, skips: bool, weight: float | None, waits: bool) -> None:
         """Comes after an exchange has been queued."""
@@ -274,6 +291,15 @@ class Update:
         is_first, share.has_stepped = not share.has_stepped, True
         if last is None:
             return
+        if last.weight is not None:
+            last.stepped.update(share.slots)
+            if spoilt := self._divided_twice.intersection(share.slots):
+                raise Refused(
+                    f"the gradient of {min(slot.name for slot in spoilt)} has accumulated across "
+                    "another optimiser's step, and add_weight has divided it again; step the "
+                    "optimisers together, or divide the loss yourself",
+                    "UNSUPPORTED",
+                )
         if self.gradients.measures:
             searches = is_first and self._scaler is None
             self._scaler = _optimizers.scaler_at_work(optimizer, searches) or self._scaler

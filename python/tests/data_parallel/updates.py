@@ -191,3 +191,42 @@ def case_a_failed_step_never_reaches_the_weights() -> None:
                 assert not model.result
         other.barrier()
     assert_close(weights(model), before, rtol=0, atol=0)
+
+
+def case_validation_on_one_rank_is_no_step() -> None:
+    model, twin = wrap(mlp()), mlp()
+    optimizer, reference = sgd(model), sgd(twin)
+    for number in range(3):
+        optimizer.zero_grad()
+        loss_of(model, number).backward()
+        optimizer.step()
+        if RANK == 0:
+            loss_of(model.eval(), 9)
+            model.train()
+        optimizer.zero_grad()
+        optimizer.step()  # as for a batch that is empty on all ranks
+        serial_step(twin, reference, [number])
+    assert_close(weights(model), weights(twin))
+
+
+def case_optimisers_at_different_rates() -> None:
+    def train(weight: float | None, **options: Any) -> list[float]:
+        module = nn.Linear(1, 1, device=DEVICE)
+        for parameter in module.parameters():
+            nn.init.zeros_(parameter)
+        model = wrap(module, **options)
+        fast, slow = (torch.optim.SGD([parameter], 1) for parameter in module.parameters())
+        for _ in range(2):
+            if weight:
+                model.add_weight(weight)
+            model(torch.ones(1, device=DEVICE)).sum().backward()
+            fast.step()
+            fast.zero_grad()
+        model.group.barrier()
+        slow.step()
+        return [parameter.item() for parameter in module.parameters()]
+
+    assert train(None) == [-2, -2]
+    assert train(None, op="sum") == [-4, -4]
+    with raises("bias has accumulated across another optimiser's step"):
+        train(100)
