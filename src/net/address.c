@@ -120,7 +120,7 @@ void gs_hostname(char name[GS_HOSTNAME_SIZE]) {
 }
 
 /* The boot id is cached, so that the machine's id does not change when descriptors run out. */
-static uint64_t boot_id(void) {
+uint64_t gs_boot_id(void) {
     static _Atomic uint64_t known;
     char text[40] = "";
     int file =
@@ -141,7 +141,7 @@ uint64_t gs_machine_id(void) {
     struct stat network;
     if (stat("/proc/thread-self/ns/net", &network) == 0)
         identity.network = network.st_ino;
-    identity.boot = boot_id();
+    identity.boot = gs_boot_id();
     gs_hostname(identity.name);
     return gs_digest_prefix(gs_sha256(&identity, sizeof identity));
 }

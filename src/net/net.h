@@ -61,6 +61,8 @@ bool gs_address_is_loopback(const gs_address *address);
 bool gs_address_is_own(const gs_address *address);
 
 void gs_hostname(char name[GS_HOSTNAME_SIZE]);
+/* Tells running kernels apart. It is 0 if it cannot be read. */
+uint64_t gs_boot_id(void);
 /* The id is equal in processes that share a running kernel, a network namespace and a host name. */
 uint64_t gs_machine_id(void);
 

@@ -6,6 +6,7 @@
 #include "core/group/group.h"
 #include "safetensors/safetensors.h"
 
+#include <limits.h>
 #include <sys/stat.h>
 
 /* ---- The call -------------------------------------------------------------------------------- */
@@ -55,5 +56,40 @@ typedef gradsync_status gs_file_access(void *context, const gs_piece *piece, cha
  * status on all ranks. */
 gradsync_status gs_move_tensors(gs_checkpoint *call, const size_t *order, gs_file_access *access,
                                 void *context);
+
+/* ---- Replacing a file ------------------------------------------------------------------------ */
+
+/* A file that takes the place of another in one step, once it is on disk. Errors are FILE. The
+ * calls come in the order in which they are declared. */
+
+typedef char gs_temporary_name[80];
+
+/* It starts as GS_NO_NEW_FILE. */
+typedef struct gs_new_file {
+    int directory, descriptor;
+    char name[NAME_MAX + 1]; /* in `directory`, at the end of any symbolic links */
+    gs_temporary_name temporary_name;
+    bool has_temporary_name, was_nameless;
+    double old_birth;           /* when the file that it is to replace was created */
+    gs_temporary_name *earlier; /* those that the directory had before this one's */
+    size_t num_earlier;
+    size_t size;
+    size_t flushing, flushed; /* up to here the disk has been given the bytes, and has them */
+} gs_new_file;
+
+#define GS_NO_NEW_FILE ((gs_new_file){.directory = -1, .descriptor = -1})
+
+gradsync_status gs_new_file_create(gs_new_file *file, const char *path, size_t size);
+/* Removes what killed writers have left in the directory. */
+void gs_new_file_remove_abandoned(const gs_new_file *file);
+gradsync_status gs_new_file_write(gs_new_file *file, const char *bytes, size_t count, size_t at);
+/* Waits until the disk has one more stretch of the file. *done says that it has all of it. */
+gradsync_status gs_new_file_flush_some(gs_new_file *file, bool *done);
+/* Syncs the file, which from then on has a temporary name. */
+gradsync_status gs_new_file_complete(gs_new_file *file);
+/* Puts it in place, unless a writer that came later has put its own there. */
+gradsync_status gs_new_file_publish(gs_new_file *file);
+/* Removes the file unless it has been published. */
+void gs_new_file_close(gs_new_file *file);
 
 #endif
