@@ -23,7 +23,7 @@ def train() -> None:
     before = [parameter.detach().clone() for parameter in module.parameters()]
     step = model.recover(optimizer, scheduler)
     if IS_REPLACEMENT:
-        assert step >= 3 and model.group.rank == 1
+        assert step >= 3 and model.group.rank == 0
     else:
         assert not optimizer.state and all(map(torch.equal, before, module.parameters()))
 

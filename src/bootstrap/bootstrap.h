@@ -151,12 +151,41 @@ gradsync_status gs_rendezvous_from_env(gs_rendezvous *rendezvous);
 
 /* ---- Replacements ---------------------------------------------------------------------------- */
 
-/* A process that `gradsync run` starts in place of a lost rank finds the name of a local socket in
- * this variable. By connecting to it, the process shows that it came in time to join the job. */
+/* What a process knows of how it was started, and what it tells `gradsync run`. */
 
+/* A switch that users set for a process that replaces a lost rank. `gradsync run` sets one of the
+ * two words instead, according to whether any of its ranks has been in the job. */
 #define GS_REPLACEMENT_VARIABLE "GRADSYNC_REPLACEMENT"
+#define GS_REPLACES_MEMBER "member"
+#define GS_REPLACES_STARTER "starter"
 
-/* Never blocks, and does nothing in other processes. */
+/* "NAME:LOCAL_RANK", where NAME is that of the local socket on which `gradsync run` takes notices.
+ */
+#define GS_SUPERVISOR_VARIABLE "GRADSYNC_SUPERVISOR"
+
+/* The struct has no padding. */
+typedef struct gs_origin {
+    uint64_t launch; /* the name of its `gradsync run`, or 0 */
+    uint32_t is_restart, unused;
+} gs_origin;
+
+gs_origin gs_origin_of_process(void);
+
+/* Whether this process stands in for one that was in a running job, and has not joined since. */
+bool gs_is_restart(void);
+
+typedef enum gs_notice_kind {
+    GS_NOTICE_MEMBER /* the rank is in the job */
+} gs_notice_kind;
+
+/* A connection to `gradsync run` carries one of these. */
+typedef struct gs_notice {
+    int32_t kind, local_rank;
+} gs_notice;
+
+/* These never block. The first is for a process that has made a group with min_workers as one of
+ * its founders, and the second for one whose recovery has succeeded. */
+void gs_founder_has_joined(void);
 void gs_replacement_has_joined(void);
 
 /* ---- The handshake --------------------------------------------------------------------------- */

@@ -223,13 +223,3 @@ gradsync_status gs_rendezvous_from_env(gs_rendezvous *rendezvous) {
     rendezvous->advice_for_absent = advise_on_absent_ranks(&job, rendezvous->kind);
     return GRADSYNC_OK;
 }
-
-/* ---- Replacements ---------------------------------------------------------------------------- */
-
-void gs_replacement_has_joined(void) {
-    char name[32];
-    if (!gs_read_variable(GS_REPLACEMENT_VARIABLE, name, sizeof name))
-        return;
-    int socket = gs_connect_local(strtoull(name, NULL, 10));
-    gs_socket_close(&socket);
-}

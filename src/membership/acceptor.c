@@ -56,11 +56,19 @@ static bool may_vote(gs_agent *agent, const gs_paxos_header *request) {
            request->generation == agent->view->generation && request->ballot >= agent->promised;
 }
 
-/* The first voter on each machine fences for all of them. Voters precede newcomers. */
+static bool is_first_voter_on_machine(const gs_agent *agent, const gs_view *proposal) {
+    for (const gs_node *member = proposal->members; member < proposal->members + proposal->size;
+         member++)
+        if (member->machine == agent->machine &&
+            gs_view_find(agent->view, member->incarnation) >= 0)
+            return member->incarnation == agent->self.incarnation;
+    return false;
+}
+
+/* The first voter on each machine fences for all of them. */
 static bool fence_neighbours(const gs_agent *agent, const gs_view *proposal) {
     const gs_view *view = agent->view;
-    if (gs_view_find_machine(proposal, agent->machine) !=
-        gs_view_find(proposal, agent->self.incarnation))
+    if (!is_first_voter_on_machine(agent, proposal))
         return true;
     for (const gs_node *member = view->members; member < view->members + view->size; member++)
         if (member->machine == agent->machine && gs_view_find(proposal, member->incarnation) < 0 &&
@@ -77,7 +85,7 @@ static gs_paxos_message promise(gs_agent *agent, const gs_paxos_header *request,
     agent->promised = request->ballot;
     gs_paxos_message reply = agent->accepted_ballot
                                  ? reply_with(agent, GS_PAXOS_AGREED, agent->accepted,
-                                              gs_view_bytes(agent->accepted->size))
+                                              gs_view_bytes(agent->accepted->seats))
                                  : gs_agent_message(agent, GS_PAXOS_AGREED);
     reply.header.ballot = agent->accepted_ballot;
     return reply;
@@ -90,6 +98,12 @@ static gs_paxos_message accept_view(gs_agent *agent, const gs_paxos_header *requ
     agent->promised = agent->accepted_ballot = request->ballot;
     gs_view_copy(agent->accepted, view);
     return gs_agent_message(agent, GS_PAXOS_AGREED);
+}
+
+static gs_paxos_message reserve_port(const gs_agent *agent) {
+    gs_paxos_message reply = gs_agent_message(agent, GS_PAXOS_AGREED);
+    reply.header.ballot = gs_free_port(true);
+    return reply;
 }
 
 enum {
@@ -121,7 +135,7 @@ static gs_paxos_message answer_poll(gs_agent *agent, const gs_paxos_header *requ
     const gs_view *view = agent->view;
     if (view->size &&
         (!request->job || (request->job == view->job && request->generation < view->generation)))
-        return reply_with(agent, GS_PAXOS_STATUS, view, gs_view_bytes(view->size));
+        return reply_with(agent, GS_PAXOS_STATUS, view, gs_view_bytes(view->seats));
     bool applies = request->presence == GS_READY && request->job == view->job &&
                    gs_view_find(view, request->sender.incarnation) < 0;
     if (applies && request->description == agent->description_digest)
@@ -144,6 +158,9 @@ static gs_paxos_message dispatch(gs_agent *agent, gs_paxos_message *request, boo
         pthread_cond_broadcast(&agent->changed);
     } else if (fits && header->kind == GS_PAXOS_POLL) {
         return answer_poll(agent, header, announces);
+    } else if (fits && header->kind == GS_PAXOS_RESERVE &&
+               header->target == agent->self.incarnation) {
+        return reserve_port(agent);
     } else if (fits && view && header->kind == GS_PAXOS_PREPARE) {
         return promise(agent, header, view);
     } else if (fits && view && header->kind == GS_PAXOS_ACCEPT) {

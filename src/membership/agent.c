@@ -14,14 +14,14 @@
 /* ---- Views ----------------------------------------------------------------------------------- */
 
 void gs_view_copy(gs_view *to, const gs_view *from) {
-    memcpy(to, from, gs_view_bytes(from->size));
+    memcpy(to, from, gs_view_bytes(from->seats));
 }
 
 bool gs_view_is_valid(const gs_view *view, size_t bytes, int seats) {
-    if (bytes < sizeof *view || view->size < 1 || view->size > seats ||
-        bytes != gs_view_bytes(view->size))
+    if (bytes != gs_view_bytes(seats) || view->seats != seats || view->size < 1 ||
+        view->size > seats)
         return false;
-    for (int rank = 0; rank < view->size; rank++)
+    for (int rank = 0; rank < seats; rank++)
         if (view->members[rank].seat < 0 || view->members[rank].seat >= seats)
             return false;
     return true;
@@ -49,22 +49,21 @@ int gs_view_find_machine(const gs_view *view, uint64_t machine) {
 }
 
 /* The ready members must outnumber all who might form another side. A member on the machine of a
- * ready one cannot, since it will be fenced; it is discounted only once it is seen to be gone, so
- * that a few ranks do not throw out many that are merely stopped. Two equal sides cannot each have
- * heard of a death on the other, so a confirmed death breaks a tie. docs/recovery.md has the
- * argument. */
+ * ready one cannot, since it will be fenced; but a few ranks are not to throw out many that are
+ * merely stopped. Two equal sides cannot each have heard of a death on the other, so a confirmed
+ * death breaks a tie. docs/recovery.md has the argument. */
 bool gs_view_has_quorum(const gs_view *view, const gs_presence *presence, const gs_view *ready) {
-    int others = 0;
+    int elsewhere = 0, stopped = 0;
     bool death_confirmed = false;
     for (int rank = 0; rank < view->size; rank++) {
-        bool is_gone = presence[rank] == GS_CLOSED || presence[rank] == GS_DEAD;
-        if (presence[rank] == GS_READY ||
-            (is_gone && gs_view_find_machine(ready, view->members[rank].machine) >= 0))
+        if (gs_view_find_machine(ready, view->members[rank].machine) >= 0) {
+            stopped += presence[rank] == GS_SILENT;
             continue;
-        others++;
+        }
+        elsewhere++;
         death_confirmed |= presence[rank] == GS_DEAD;
     }
-    return ready->size + death_confirmed > others;
+    return ready->size + death_confirmed > elsewhere && ready->size >= stopped;
 }
 
 /* ---- The agent ------------------------------------------------------------------------------- */
@@ -121,10 +120,8 @@ void gs_agent_learn(gs_agent *agent, const gs_view *view, gs_presence of_sender)
     bool was_member = gs_agent_rank(agent) >= 0;
     gs_view_copy(known, view);
     agent->promised = agent->accepted_ballot = 0;
-    for (const gs_node *member = view->members; member < view->members + view->size; member++) {
+    for (const gs_node *member = view->members; member < view->members + view->size; member++)
         agent->applicants[member->seat].process.incarnation = 0;
-        agent->applicants[member->seat].previous = member->address;
-    }
     bool is_member = gs_agent_rank(agent) >= 0;
     if (was_member && !is_member)
         gs_agent_exclude_self(agent);
@@ -159,6 +156,7 @@ static gradsync_status identify(gs_agent *agent) {
     agent->self = (gs_node){.incarnation = incarnation,
                             .token = gs_mix(process_nonce, (uint64_t)agent->pid),
                             .machine = agent->machine,
+                            .origin = gs_origin_of_process(),
                             .seat = agent->rendezvous.rank,
                             .pid = agent->pid};
     if (!agent->rendezvous.from_id && (agent->index = take_index()) < 0)

@@ -43,6 +43,7 @@ void gs_election_poll(gs_election *election, int first, int end, uint64_t ballot
         if (question->error)
             continue;
         election->heard_at[rank] = gs_running_time();
+        election->was_ready[rank] |= election->presence[rank] == GS_READY;
         election->ballot = gs_max(election->ballot, question->reply.header.ballot);
     }
 }
@@ -72,17 +73,49 @@ void gs_election_add_applicants(gs_election *election) {
     pthread_mutex_unlock(&agent->lock);
 }
 
+static int by_seat(const void *left, const void *right) {
+    return ((const gs_node *)left)->seat - ((const gs_node *)right)->seat;
+}
+
+static void number_members(gs_view *proposal, const gs_view *view) {
+    qsort(proposal->members, (size_t)proposal->size, sizeof *proposal->members, by_seat);
+    gs_node *vacant = proposal->members + proposal->size;
+    for (const gs_node *holder = view->members; holder < view->members + view->seats; holder++)
+        if (gs_view_find_seat(proposal, holder->seat) < 0)
+            *vacant++ = *holder;
+}
+
+/* The port must be free on the machine of rank 0, which may be a newcomer. */
+static gradsync_status reserve_port(gs_election *election) {
+    gs_view *proposal = election->proposal;
+    gs_round *round = &election->round;
+    if (proposal->members[0].machine == election->self.machine) {
+        proposal->port = gs_free_port(true);
+        return proposal->port ? GRADSYNC_OK
+                              : gs_error(GRADSYNC_ERR_SYSTEM, "rank %d cannot find a free port: %s",
+                                         election->self.seat, strerror(errno));
+    }
+    gs_round_clear(round);
+    gs_round_add(round, &proposal->members[0]);
+    gs_round_ask(round, GS_PAXOS_RESERVE, 0, NULL);
+    const gs_paxos_header *reply = &round->questions[0].reply.header;
+    if (!round->questions[0].error && reply->kind == GS_PAXOS_AGREED)
+        proposal->port = (uint16_t)reply->ballot;
+    return GRADSYNC_OK;
+}
+
 gradsync_status gs_election_complete_proposal(gs_election *election) {
     gs_view *proposal = election->proposal;
     gs_digest random;
     GS_TRY(gs_digest_random(&random));
-    proposal->nonce = gs_digest_prefix(random) | 1;
+    number_members(proposal, election->view);
+    bool spans_machines = false;
+    for (int rank = 0; rank < proposal->size; rank++)
+        spans_machines |= proposal->members[rank].machine != proposal->members[0].machine;
     proposal->port = 0;
-    for (int rank = 0; rank < proposal->size && !proposal->port; rank++)
-        if (proposal->members[rank].machine != election->self.machine &&
-            !(proposal->port = gs_free_port(true)))
-            return gs_error(GRADSYNC_ERR_SYSTEM, "rank %d cannot find a free port: %s",
-                            election->self.seat, strerror(errno));
+    if (spans_machines)
+        GS_TRY(reserve_port(election));
+    proposal->nonce = spans_machines && !proposal->port ? 0 : gs_digest_prefix(random) | 1;
     return GRADSYNC_OK;
 }
 
@@ -124,6 +157,7 @@ static gs_place take_place(gs_agent *agent) {
     if (!place.is_member)
         return place;
     agent->entered = view->generation + 1;
+    place.is_restart = view->is_restart && view->generation == 0;
     gs_rendezvous *rendezvous = &place.rendezvous;
     bool uses_network = view->port && (rank == 0 || view->members[0].machine != agent->machine);
     rendezvous->rank = rank;
@@ -160,6 +194,7 @@ static void copy_news(gs_election *election) {
     for (int rank = 0; rank < election->view->size; rank++) {
         election->presence[rank] = GS_SILENT;
         election->heard_at[rank] = election->view_since;
+        election->was_ready[rank] = false;
     }
 }
 
@@ -203,9 +238,11 @@ gradsync_status gs_election_hold(gs_agent *agent, gs_wait wait, gs_attempt *atte
                             .view = calloc(1, gs_view_bytes(seats)),
                             .presence = calloc((size_t)seats, sizeof *election.presence),
                             .heard_at = calloc((size_t)seats, sizeof *election.heard_at),
+                            .was_ready = calloc((size_t)seats, sizeof *election.was_ready),
                             .proposal = calloc(1, gs_view_bytes(seats))};
     gradsync_status status = gs_round_create(agent, &election.wait, &election.round);
-    if (!election.view || !election.presence || !election.heard_at || !election.proposal)
+    if (!election.view || !election.presence || !election.heard_at || !election.was_ready ||
+        !election.proposal)
         status = gs_out_of_memory("the list of members");
     pthread_mutex_lock(&agent->lock);
     if (agent->presence == GS_DEAD)
@@ -223,6 +260,7 @@ gradsync_status gs_election_hold(gs_agent *agent, gs_wait wait, gs_attempt *atte
     free(election.view);
     free(election.presence);
     free(election.heard_at);
+    free(election.was_ready);
     free(election.proposal);
     return status;
 }

@@ -21,6 +21,7 @@ typedef enum gs_paxos_kind {
     GS_PAXOS_PREPARE, /* with the view that the sender would propose */
     GS_PAXOS_ACCEPT,  /* with the view that it does propose */
     GS_PAXOS_LEARN,   /* with a view that has been decided */
+    GS_PAXOS_RESERVE, /* asks a proposal's rank 0 for a port, which comes as the reply's ballot */
     /* Replies. */
     GS_PAXOS_STATUS, /* with the view, if the asker's is older */
     GS_PAXOS_AGREED, /* to PREPARE with the view accepted before, if any; or to ACCEPT */
@@ -77,7 +78,6 @@ typedef struct gs_applicant {
     uint64_t announced;    /* the incarnation for which the group has been given JOINED */
     int announcements;     /* how often, at most once in a generation */
     uint64_t announced_in; /* the last of those generations */
-    gs_address previous;   /* where the seat's last holder ran */
 } gs_applicant;
 
 struct gs_agent {
@@ -211,6 +211,7 @@ typedef struct gs_election {
     /* By rank in `view`. */
     gs_presence *presence;
     double *heard_at;
+    bool *was_ready;
     double view_since; /* for a newcomer: when the view last seemed to have members */
     gs_view *proposal;
     uint64_t ballot;     /* the highest that has been seen */
@@ -230,7 +231,8 @@ gradsync_status gs_election_hold(gs_agent *agent, gs_wait wait, gs_attempt *atte
 void gs_election_poll(gs_election *election, int first, int end, uint64_t ballot);
 /* Appends to the proposal the applicants for its free seats that still answer and are ready. */
 void gs_election_add_applicants(gs_election *election);
-/* Gives the proposal what its control channel needs. This process must be its rank 0. */
+/* Numbers the proposal's members, and gives it what its control channel needs. Its nonce stays 0 if
+ * its rank 0 does not answer. */
 gradsync_status gs_election_complete_proposal(gs_election *election);
 /* Tells its members, and this process, that the proposal is decided. */
 void gs_election_announce(gs_election *election);

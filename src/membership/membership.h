@@ -20,6 +20,7 @@ typedef struct gs_node {
     uint64_t incarnation;
     uint64_t token; /* the same for all incarnations and groups of one process */
     uint64_t machine;
+    gs_origin origin;
     int32_t seat, pid;
     uint16_t slot;      /* tells apart the processes that claim one seat on one machine */
     uint16_t port;      /* 0 if the job is on one machine */
@@ -33,11 +34,14 @@ typedef struct gs_view {
     int64_t first_machines;         /* how many the first generation spanned */
     int32_t size;                   /* 0 for no view */
     int32_t port;                   /* of the control channel, or 0 on one machine */
-    gs_node members[];              /* by rank */
+    int32_t seats;
+    uint32_t is_restart; /* one of the job's founders was a restart */
+    /* By rank, which is in the order of their seats. The last holders of the free seats follow. */
+    gs_node members[];
 } gs_view;
 
-static inline size_t gs_view_bytes(int size) {
-    return sizeof(gs_view) + (size_t)size * sizeof(gs_node);
+static inline size_t gs_view_bytes(int seats) {
+    return sizeof(gs_view) + (size_t)seats * sizeof(gs_node);
 }
 
 void gs_view_copy(gs_view *to, const gs_view *from);
@@ -75,7 +79,7 @@ typedef struct gs_agent_owner {
 
 /* A process whose agent has not answered for this long counts as stopped or cut off. */
 static inline double gs_silence_s(double timeout_s) {
-    return fmin(fmax(timeout_s / 4, 0.25), 5);
+    return fmin(fmax(timeout_s / 4, 0.25), 4);
 }
 
 /* This process's place in a generation. */
@@ -85,6 +89,7 @@ typedef struct gs_place {
     uint64_t incarnation;           /* changes if the job has gone on without this process */
     uint64_t changes, lost, joined; /* totals since the job began */
     int first_machines;
+    bool is_restart; /* on all founders of a job, if gs_is_restart() held for any of them */
 } gs_place;
 
 /* Starts listening as the holder of the rendezvous's rank. */

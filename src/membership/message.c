@@ -10,7 +10,7 @@
 /* ---- Messages -------------------------------------------------------------------------------- */
 
 enum {
-    PROTOCOL = 0x67736d31, /* "gsm1" */
+    PROTOCOL = 0x67736d32, /* "gsm2" */
     V4_OFFSET = 12
 };
 
@@ -93,7 +93,7 @@ const gs_view *gs_paxos_view(gs_paxos_message *message, int seats) {
     if (!view || message->header.kind == GS_PAXOS_DIFFERS ||
         !gs_view_is_valid(view, message->header.payload_bytes, seats))
         return NULL;
-    for (gs_node *member = view->members; member < view->members + view->size; member++)
+    for (gs_node *member = view->members; member < view->members + seats; member++)
         if (member->machine == sender->machine && member->address.any.sa_family == AF_UNSPEC)
             member->address = sender->address;
     return view;
@@ -105,6 +105,8 @@ enum {
     SLICE_MS = 20,
     SPARE_QUESTIONS = 64
 };
+
+static const double longest_poll_s = 1;
 
 gradsync_status gs_round_create(gs_agent *agent, const gs_wait *wait, gs_round *round) {
     size_t capacity = 2 * (size_t)agent->rendezvous.size + SPARE_QUESTIONS;
@@ -207,14 +209,16 @@ void gs_round_ask(gs_round *round, gs_paxos_kind kind, uint64_t ballot, gs_view 
     request.header.nonce =
         gs_mix(request.header.sender.incarnation, gs_double_bits(gs_running_time()));
     if (view)
-        gs_paxos_set_payload(&request, view, gs_view_bytes(view->size));
+        gs_paxos_set_payload(&request, view, gs_view_bytes(view->seats));
     /* A vote is for the successor of one view, even if a newer one has just been learnt. */
     if (view && kind != GS_PAXOS_LEARN)
         request.header.generation = view->generation - 1;
     for (int index = 0; index < round->count; index++)
         start(round, index, &request);
-    gs_wait for_replies =
-        gs_wait_start(gs_silence_s(round->wait->timeout_s) / 2, round->wait->interrupt);
+    /* Polls are repeated, and a coordinator may need several to find that it is one. */
+    double limit_s = gs_silence_s(round->wait->timeout_s) / 2;
+    gs_wait for_replies = gs_wait_start(
+        kind == GS_PAXOS_POLL ? fmin(limit_s, longest_poll_s) : limit_s, round->wait->interrupt);
     while (has_open_sockets(round) && !gs_wait_is_over(&for_replies) && !agent->must_stop &&
            !is_outdated(agent, &request.header)) {
         if (poll(round->sockets, (nfds_t)round->count, SLICE_MS) <= 0)

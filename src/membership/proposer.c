@@ -32,7 +32,6 @@ static void adopt_accepted_view(gs_election *election) {
     }
 }
 
-/* The voters are the proposal's first members. */
 static gradsync_status vote(gs_election *election, int voters) {
     const gs_view *view = election->view;
     gs_view *proposal = election->proposal;
@@ -40,13 +39,16 @@ static gradsync_status vote(gs_election *election, int voters) {
     proposal->lost += (uint64_t)(view->size - voters);
     proposal->joined += (uint64_t)(proposal->size - voters);
     GS_TRY(gs_election_complete_proposal(election));
+    if (!proposal->nonce)
+        return GRADSYNC_OK;
     /* No two ranks use one ballot. */
     uint64_t ballot =
         (election->ballot / GS_MAX_SEATS + 1) * GS_MAX_SEATS + (uint64_t)election->rank;
     election->ballot = ballot;
     gs_round_clear(&election->round);
-    for (int rank = 0; rank < voters; rank++)
-        gs_round_add(&election->round, &proposal->members[rank]);
+    for (int rank = 0; rank < view->size; rank++)
+        if (election->presence[rank] == GS_READY)
+            gs_round_add(&election->round, &view->members[rank]);
     if (!all_agree(election, GS_PAXOS_PREPARE, ballot))
         return GRADSYNC_OK;
     adopt_accepted_view(election);
@@ -57,16 +59,22 @@ static gradsync_status vote(gs_election *election, int voters) {
 
 /* ---- Deciding when to vote ------------------------------------------------------------------- */
 
-/* A busy rank is waited for much longer than a silent one: it may be evaluating or saving. */
-static int find_awaited_rank(const gs_election *election) {
+/* A rank that answers may be evaluating or saving, and is never left out. One that has been in the
+ * call has merely timed out sooner, so another is named first. */
+static int find_busy_rank(const gs_election *election) {
+    int found = -1;
+    for (int rank = election->view->size; rank-- > 0;)
+        if (election->presence[rank] == GS_BUSY &&
+            (found < 0 || election->was_ready[rank] <= election->was_ready[found]))
+            found = rank;
+    return found;
+}
+
+static int find_newly_silent_rank(const gs_election *election) {
     double now = gs_running_time(), silence_s = gs_silence_s(election->wait.timeout_s);
-    for (int rank = 0; rank < election->view->size; rank++) {
-        gs_presence presence = election->presence[rank];
-        if ((presence == GS_SILENT && now - election->heard_at[rank] < silence_s) ||
-            (presence == GS_BUSY &&
-             gs_wait_elapsed_s(&election->wait) < election->wait.timeout_s / 2))
+    for (int rank = 0; rank < election->view->size; rank++)
+        if (election->presence[rank] == GS_SILENT && now - election->heard_at[rank] < silence_s)
             return rank;
-    }
     return -1;
 }
 
@@ -82,6 +90,13 @@ static bool can_vote(gs_election *election, int *voters) {
             proposal->members[proposal->size++] = view->members[rank];
     *voters = proposal->size;
     obstacle->text[0] = '\0';
+    int busy = find_busy_rank(election);
+    if (busy >= 0) {
+        gs_strbuf_add(obstacle,
+                      "rank %d (process %d), which is running, to call gradsync_group_recover",
+                      busy, view->members[busy].pid);
+        return false;
+    }
     if (!gs_view_has_quorum(view, election->presence, proposal)) {
         gs_strbuf_add(obstacle,
                       "a majority: only %d of the group's %d ranks are here to recover. The others "
@@ -89,9 +104,9 @@ static bool can_vote(gs_election *election, int *voters) {
                       *voters, view->size);
         return false;
     }
-    int awaited = find_awaited_rank(election);
-    if (awaited >= 0) {
-        gs_strbuf_add(obstacle, "rank %d to call gradsync_group_recover", awaited);
+    int silent = find_newly_silent_rank(election);
+    if (silent >= 0) {
+        gs_strbuf_add(obstacle, "rank %d, which does not answer", silent);
         return false;
     }
     gs_election_add_applicants(election);

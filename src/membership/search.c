@@ -80,14 +80,12 @@ static gradsync_status search_once(gs_search *search, gs_round *round) {
 /* Needs the lock. */
 static void add_free_seats(gs_round *round, gs_resolver *resolver) {
     const gs_agent *agent = round->agent;
-    for (int seat = 0; seat < agent->rendezvous.size; seat++) {
-        /* During a recovery, the view still lists the ranks that were just lost. */
-        int holder = gs_view_find_seat(agent->view, seat);
-        if (holder < 0)
-            add_address(round, seat, agent->applicants[seat].previous);
-        if (seat == 0 && (holder < 0 || agent->coordinates))
-            (void)add_first_host(round, resolver, 0);
-    }
+    const gs_view *view = agent->view;
+    for (int index = view->size; index < view->seats; index++)
+        add_address(round, view->members[index].seat, view->members[index].address);
+    /* During a recovery, the view still lists the ranks that were just lost. */
+    if (view->members[0].seat != 0 || agent->coordinates)
+        (void)add_first_host(round, resolver, 0);
 }
 
 void *gs_invite_newcomers(void *argument) {
@@ -148,12 +146,13 @@ gradsync_status gs_apply(gs_election *election) {
                               : "";
     pthread_mutex_unlock(&election->agent->lock);
     gs_election_poll(election, 0, view->size, 0);
-    bool may_be_running = false;
+    bool has_answered = false, has_silent_member = false;
     for (int rank = 0; rank < view->size; rank++) {
         const gs_question *question = &election->round.questions[rank];
         const gs_paxos_message *reply = &question->reply;
         bool is_alive = election->presence[rank] == GS_BUSY || election->presence[rank] == GS_READY;
-        may_be_running |= is_alive || election->presence[rank] == GS_SILENT;
+        has_answered |= is_alive;
+        has_silent_member |= election->presence[rank] == GS_SILENT;
         if (!is_alive || reply->header.generation != view->generation)
             continue;
         if (reply->header.kind == GS_PAXOS_DIFFERS && reply->payload)
@@ -167,10 +166,10 @@ gradsync_status gs_apply(gs_election *election) {
     election->obstacle.text[0] = '\0';
     gs_strbuf_add(&election->obstacle, "the running job to let it in; %sits ranks must call %s",
                   history, "gradsync_group_recover, and be within reach");
-    if (may_be_running) {
+    if (has_answered || has_silent_member)
         election->view_since = gs_running_time();
+    if (has_answered)
         return GRADSYNC_OK;
-    }
     /* The job may live on in members of which this process has not heard. */
     if (gs_running_time() - election->view_since < gs_silence_s(election->wait.timeout_s))
         return search_once(&election->search, &election->round);
@@ -199,7 +198,7 @@ static void name_missing_seats(gs_election *election, const gs_view *present) {
 static gradsync_status try_to_found(gs_election *election) {
     gs_agent *agent = election->agent;
     gs_view *first = election->proposal;
-    *first = (gs_view){.size = 1};
+    *first = (gs_view){.size = 1, .seats = agent->rendezvous.size};
     first->members[0] = election->self;
     pthread_mutex_lock(&agent->lock);
     for (int seat = 1; seat < agent->rendezvous.size; seat++)
@@ -218,8 +217,10 @@ static gradsync_status try_to_found(gs_election *election) {
     }
     GS_TRY(gs_election_complete_proposal(election));
     first->job = first->nonce;
-    for (int rank = 0; rank < first->size; rank++)
+    for (int rank = 0; rank < first->size; rank++) {
         first->first_machines += gs_view_find_machine(first, first->members[rank].machine) == rank;
+        first->is_restart |= first->members[rank].origin.is_restart;
+    }
     gs_election_announce(election);
     return GRADSYNC_OK;
 }

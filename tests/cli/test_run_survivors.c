@@ -72,15 +72,15 @@ Test(survivors, a_late_replacement_does_not_hold_the_launcher) {
 }
 
 Test(survivors, a_replacement_that_has_joined_may_outlast_the_others) {
-    char name[32];
-    write_file("rank.sh", REPLACED_ONCE "echo $GRADSYNC_REPLACEMENT >name; echo $$ >pid1; " AWAIT(
+    char name[64];
+    write_file("rank.sh", REPLACED_ONCE "echo $GRADSYNC_SUPERVISOR >name; echo $$ >pid1; " AWAIT(
                               "again") "sleep 5; echo saved");
     pid_t launcher = shell_start("exec gradsync run -n 2 --min-ranks 1 --restarts 1 sh rank.sh");
     recorded_pid("pid", 1);
     FILE *file = fopen("name", "r");
     cr_assert(file && fgets(name, sizeof name, file));
     fclose(file);
-    setenv(GS_REPLACEMENT_VARIABLE, name, 1);
+    setenv(GS_SUPERVISOR_VARIABLE, name, 1);
     gs_replacement_has_joined();
     write_file("again", "");
     outcome result = shell_wait(launcher);

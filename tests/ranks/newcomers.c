@@ -36,7 +36,7 @@ RANK_TEST(newcomers, rank_0_is_replaced, .ranks = {3}, .variants = 2, .joins_its
     OK(recover_trainer(&own));
     CHECK_EQ(own.recovery.generation, 2 - waits);
     CHECK(own.recovery.lost == waits && own.recovery.joined == 1);
-    CHECK_EQ(gradsync_rank(me.group), (me.rank + 2) % 3);
+    CHECK_EQ(gradsync_rank(me.group), me.rank);
     CHECK_EQ(gradsync_local_rank(me.group), me.rank);
     CHECK_EQ(gradsync_device(me.group), on_host() ? -1 : me.rank % gradsync_device_count());
     train_until(&own, state_of(own.net).current_step + 2);

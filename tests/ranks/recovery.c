@@ -279,7 +279,7 @@ RANK_TEST(recovery, a_stopped_rank_comes_back_only_as_a_newcomer, .ranks = {3}, 
     if (me.rank != 0)
         CHECK_EQ(await_failure(), GRADSYNC_ERR_JOINED);
     OK(recover_trainer(&own));
-    CHECK_EQ(gradsync_rank(me.group), (me.rank + 2) % 3);
+    CHECK_EQ(gradsync_rank(me.group), me.rank);
     CHECK_EQ(state_of(own.net).current_step, 4);
     CHECK_EQ(count_lost_steps(&own), 0);
     check_replicas_agree(&own);

@@ -315,7 +315,7 @@ static void wait_for_the_other_machine(void) {
     while (gradsync_num_workers(me.group) == 1 && await_failure() == GRADSYNC_ERR_JOINED)
         OK(recover_trainer(&own));
     train_until(&own, 4);
-    CHECK_EQ(gradsync_rank(me.group), 1 - me.rank);
+    CHECK_EQ(gradsync_rank(me.group), me.rank);
     CHECK_EQ(count_lost_steps(&own), 0);
 }
 

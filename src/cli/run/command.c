@@ -112,7 +112,12 @@ static int set_variables(const run_cluster *where, int ranks) {
     set_number("LOCAL_WORLD_SIZE", ranks);
     /* Inherited from an enclosing torchrun, this would send the ranks to a store at our port. */
     unsetenv("TORCHELASTIC_USE_AGENT_STORE");
-    unsetenv(GS_REPLACEMENT_VARIABLE);
+    unsetenv(GS_SUPERVISOR_VARIABLE);
+    /* Only a switch is the user's own. */
+    char replacement[32];
+    gs_read_variable(GS_REPLACEMENT_VARIABLE, replacement, sizeof replacement);
+    if (!gs_parse_boolean(replacement, &(bool){false}))
+        unsetenv(GS_REPLACEMENT_VARIABLE);
     unsetenv("GRADSYNC_LAUNCHER"); /* it was meant for a launcher around this one */
     /* Otherwise NCCL listens on a public interface even when no rank is elsewhere. */
     if (where->nodes == 1)

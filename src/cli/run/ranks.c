@@ -226,21 +226,46 @@ enum {
     REPORT_LIMIT_S = 10
 };
 
-static bool listen_for_replacement(run_rank *rank) {
-    uint64_t name;
-    char text[32];
-    gs_socket_close(&rank->listener);
-    if (getentropy(&name, sizeof name) != 0 || (rank->listener = gs_listen_local(name)) < 0)
+static const double notice_limit_s = 0.1;
+
+bool run_notices_open(run_notices *notices) {
+    if (getentropy(&notices->name, sizeof notices->name) != 0)
         return false;
-    snprintf(text, sizeof text, "%" PRIu64, name);
-    return setenv(GS_REPLACEMENT_VARIABLE, text, 1) == 0;
+    notices->name |= 1;
+    notices->listener = gs_listen_local(notices->name);
+    return notices->listener >= 0;
+}
+
+void run_notices_read(run_notices *notices, const run_job *job, run_rank *ranks) {
+    for (int caller; notices->listener >= 0 && (caller = gs_accept(notices->listener)) >= 0;) {
+        gs_notice notice;
+        gs_wait wait = gs_wait_start(notice_limit_s, NULL);
+        if (gs_socket_is_same_user(caller, &(pid_t){0}) &&
+            gs_socket_receive(caller, &notice, sizeof notice, &wait) && notice.local_rank >= 0 &&
+            notice.local_rank < job->ranks && notice.kind == GS_NOTICE_MEMBER) {
+            ranks[notice.local_rank].is_outside = false;
+            notices->job_has_run = true;
+        }
+        gs_socket_close(&caller);
+    }
+}
+
+/* Until the job has run, a replacement keeps a switch that the user has set. */
+static void describe_start(const run_rank *rank, int local_rank, const run_notices *notices) {
+    char text[64];
+    snprintf(text, sizeof text, "%" PRIu64 ":%d", notices->name, local_rank);
+    setenv(GS_SUPERVISOR_VARIABLE, text, 1);
+    if (rank->is_lost)
+        setenv(GS_REPLACEMENT_VARIABLE,
+               notices->job_has_run ? GS_REPLACES_MEMBER : GS_REPLACES_STARTER,
+               notices->job_has_run);
 }
 
 /* A signal to the group that came before a rank existed is still pending in the supervisor. */
-int run_rank_start(run_rank *rank, const run_job *job, int local_rank, pid_t group) {
-    if (rank->is_lost && !listen_for_replacement(rank))
-        return cli_fail(CLI_FAILED, "cannot replace rank %d: %s", job->first_rank + local_rank,
-                        strerror(errno));
+int run_rank_start(run_rank *rank, const run_job *job, int local_rank, pid_t group,
+                   const run_notices *notices) {
+    if (notices->listener >= 0)
+        describe_start(rank, local_rank, notices);
     sigset_t missed;
     sigpending(&missed);
     int status = start_rank(job, local_rank, group, rank->outputs, &rank->pid);
@@ -248,6 +273,7 @@ int run_rank_start(run_rank *rank, const run_job *job, int local_rank, pid_t gro
         run_explain_script(job->program);
         return status;
     }
+    rank->is_outside = rank->is_lost;
     rank->is_lost = false;
     for (int number = 1; number < NSIG; number++)
         if (run_stops_job(number) && sigismember(&missed, number))
@@ -268,15 +294,6 @@ void run_rank_report_death(run_rank *rank, const run_job *job, int local_rank) {
     setenv("GRADSYNC_LAUNCHER", "torchrun", 1);
     gs_confirm_death(REPORT_LIMIT_S);
     _exit(0);
-}
-
-bool run_rank_is_outside(run_rank *rank) {
-    for (int caller; rank->listener >= 0 && (caller = gs_accept(rank->listener)) >= 0;) {
-        if (gs_socket_is_same_user(caller, &(pid_t){0}))
-            gs_socket_close(&rank->listener);
-        gs_socket_close(&caller);
-    }
-    return rank->listener >= 0;
 }
 
 void run_rank_close_outputs(run_rank *rank) {

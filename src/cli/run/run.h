@@ -4,6 +4,7 @@
 
 #include <signal.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <sys/types.h>
 
 /* ---- The job --------------------------------------------------------------------------------- */
@@ -85,18 +86,29 @@ typedef struct run_rank {
     pid_t pid;        /* 0 unless running */
     bool is_lost;     /* it has failed, and has not been replaced */
     bool is_reported; /* to the other machines, as dead for good */
-    int listener;     /* for a replacement's word that it has joined; otherwise -1 */
+    bool is_outside;  /* it is a replacement that has not joined the job so far */
     int outputs[2];   /* where it writes with --tag; otherwise -1 */
 } run_rank;
 
+/* Where the ranks of a job that outlives them say how they stand. */
+typedef struct run_notices {
+    uint64_t name;
+    int listener;     /* -1 if no rank may fail */
+    bool job_has_run; /* one of the ranks has been in it */
+} run_notices;
+
+/* Returns false, with errno set, on an error. */
+bool run_notices_open(run_notices *notices);
+/* Reads those that have arrived. */
+void run_notices_read(run_notices *notices, const run_job *job, run_rank *ranks);
+
 /* Starts the rank, or its replacement if it is lost, in the process group `group`. Returns 0, or an
  * exit status once it has said why not. */
-int run_rank_start(run_rank *rank, const run_job *job, int local_rank, pid_t group);
+int run_rank_start(run_rank *rank, const run_job *job, int local_rank, pid_t group,
+                   const run_notices *notices);
 /* Starts a process that tells the ranks on other machines of this rank's death. They need that word
  * where they are only half of the job, and cannot tell a death from a partition. */
 void run_rank_report_death(run_rank *rank, const run_job *job, int local_rank);
-/* Whether the rank is a replacement that has not joined the job so far. */
-bool run_rank_is_outside(run_rank *rank);
 void run_rank_close_outputs(run_rank *rank);
 
 /* ---- The supervisor -------------------------------------------------------------------------- */

@@ -19,7 +19,8 @@
 enum {
     REPORTING_S = 4, /* the library names a dead rank within 3 */
     FINISHING_S = 4, /* ranks that end within this time count as ending together */
-    FAILURES_NAMED = 8
+    FAILURES_NAMED = 8,
+    EVENTS = 3
 };
 
 static const double launcher_delay_s = 0.25; /* how late its report of a signal may be */
@@ -41,6 +42,7 @@ typedef struct supervisor {
     pid_t group;      /* the launcher's process group, in which the ranks start */
     run_relay *relay; /* NULL without --tag */
     run_rank *ranks;
+    run_notices notices;
     int running, failures;
     int finished, restarts; /* the ranks that have exited with 0, and the replacements started */
     double finished_at;     /* when the latest of those ranks did */
@@ -105,15 +107,14 @@ static void note_loss(supervisor *self, int local_rank, int status) {
         self->first_loss = exit_status_of(status);
     rank->is_lost = true;
     if (self->finished > 0)
-        self->lost_later |=
-            !run_rank_is_outside(rank) && gs_now() > self->finished_at + FINISHING_S;
+        self->lost_later |= !rank->is_outside && gs_now() > self->finished_at + FINISHING_S;
     if (self->phase < REPORTING)
         enter(self, REPLACING, launcher_delay_s);
 }
 
 static bool only_latecomers_run(const supervisor *self) {
     for (int i = 0; i < self->job->ranks; i++)
-        if (self->ranks[i].pid && !run_rank_is_outside(&self->ranks[i]))
+        if (self->ranks[i].pid && !self->ranks[i].is_outside)
             return false;
     return self->finished > 0;
 }
@@ -126,7 +127,7 @@ static void replace_lost_ranks(supervisor *self) {
             continue;
         cli_say("replacing rank %d (restart %d of %d)", job->first_rank + i, ++self->restarts,
                 job->restarts);
-        self->running += run_rank_start(&self->ranks[i], job, i, self->group) == 0;
+        self->running += run_rank_start(&self->ranks[i], job, i, self->group, &self->notices) == 0;
     }
     for (int i = 0; i < job->ranks && job->remote_ranks > 0 && self->finished == 0; i++)
         if (self->ranks[i].is_lost && !self->ranks[i].is_reported)
@@ -180,7 +181,7 @@ static pid_t reap(supervisor *self, pid_t which) {
             self->finished_at = gs_now();
             self->lost_later = false;
         } else if (self->job->min_ranks > 0 &&
-                   (self->phase < REPORTING || run_rank_is_outside(&self->ranks[i]))) {
+                   (self->phase < REPORTING || self->ranks[i].is_outside)) {
             note_loss(self, i, status);
         } else {
             note_failure(self, self->job->first_rank + i, status);
@@ -290,21 +291,24 @@ static void on_deadline(supervisor *self) {
 
 /* Time does not count while the job is suspended. Ctrl-Z stops the launcher but not the supervisor.
  * A scheduler stops both, which shows as a wait that took far longer than was asked. */
-static void wait_for_events(supervisor *self, struct pollfd events[2]) {
+static void wait_for_events(supervisor *self, struct pollfd events[EVENTS]) {
     if (isinf(self->remaining_s) || self->stop_undelivered) {
-        poll(events, 2, -1);
+        poll(events, EVENTS, -1);
         return;
     }
     double start = gs_now();
-    poll(events, 2, (int)ceil(1000 * fmax(0, fmin(self->remaining_s, 0.1))));
+    poll(events, EVENTS, (int)ceil(1000 * fmax(0, fmin(self->remaining_s, 0.1))));
     if (!run_is_stopped(getppid()))
         self->remaining_s -= fmin(gs_now() - start, 0.5);
 }
 
 static void watch(supervisor *self) {
     while (self->phase != OVER) {
-        struct pollfd events[] = {{self->launcher, POLLIN, 0}, {self->child_signals, POLLIN, 0}};
+        struct pollfd events[EVENTS] = {{self->launcher, POLLIN, 0},
+                                        {self->child_signals, POLLIN, 0},
+                                        {self->notices.listener, POLLIN, 0}};
         wait_for_events(self, events);
+        run_notices_read(&self->notices, self->job, self->ranks);
         if (events[0].revents)
             on_launcher(self);
         else if (events[1].revents)
@@ -318,13 +322,16 @@ static int start_ranks(supervisor *self) {
     const run_job *job = self->job;
     int status = 0;
     for (int i = 0; i < job->ranks; i++)
-        self->ranks[i] = (run_rank){.listener = -1, .outputs = {-1, -1}};
+        self->ranks[i] = (run_rank){.outputs = {-1, -1}};
+    self->notices.listener = -1;
+    if (job->min_ranks > 0 && !run_notices_open(&self->notices))
+        return cli_fail(CLI_FAILED, "cannot listen to the ranks: %s", strerror(errno));
     for (int i = 0; status == 0 && i < job->ranks; i++) {
         if (self->relay && !run_relay_open(self->relay, i, self->ranks[i].outputs))
             status = cli_fail(CLI_FAILED, "cannot tag the output of rank %d: %s",
                               job->first_rank + i, strerror(errno));
         else
-            status = run_rank_start(&self->ranks[i], job, i, self->group);
+            status = run_rank_start(&self->ranks[i], job, i, self->group, &self->notices);
         self->running += status == 0;
         if (job->restarts == 0) /* a replacement writes where its rank did */
             run_rank_close_outputs(&self->ranks[i]);
@@ -381,10 +388,9 @@ int run_supervise(const run_job *job, int launcher) {
         self.exit_status = self.first_loss;
     signal_ranks(&self, SIGKILL);
     run_kill_descendants();
-    for (int i = 0; i < job->ranks; i++) {
+    for (int i = 0; i < job->ranks; i++)
         run_rank_close_outputs(&self.ranks[i]);
-        gs_socket_close(&self.ranks[i].listener);
-    }
+    gs_socket_close(&self.notices.listener);
     if (self.relay && started && !finish_output(&self) && self.exit_status == 0)
         self.exit_status = CLI_FAILED;
     free(self.ranks);

@@ -236,6 +236,8 @@ static gradsync_status join(gs_settings *settings, const gs_rendezvous *rendezvo
                    ? status
                    : probe_result(settings);
     }
+    if (elastic ? elastic->place.is_member : settings->config.min_workers > 0)
+        gs_founder_has_joined();
     if (elastic) {
         elastic->group = *group;
         // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): joining has succeeded

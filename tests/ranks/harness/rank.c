@@ -232,6 +232,8 @@ static void set_environment(int rank) {
         unsetenv("NCCL_DEBUG");
     set_number("RANK", rank);
     set_number("LOCAL_RANK", rank);
+    if (restarts > 0)
+        setenv("GRADSYNC_REPLACEMENT", "1", true);
     set_number("WORLD_SIZE", board->size);
     set_number("LOCAL_WORLD_SIZE", board->size);
     set_number("MASTER_PORT", board->port);
