@@ -62,11 +62,7 @@ def _config(
         no_passthrough=flag("no_passthrough", no_passthrough),
         min_workers=whole("min_workers", min_workers or 0, *INT_RANGE),
         keep_device=flag("keep_device", keep_device),
-        interrupted=(
-            _signals.interrupted_unless_leaving
-            if _can_recover(min_workers)
-            else _signals.interrupted
-        ),
+        interrupted=_signals.interrupted,
     )
 
 
@@ -457,6 +453,10 @@ class Group:
         table, buffers = self._list(tensors, writes=True)
         file, on = text("path", os.fsencode(path)), stream_for(stream, buffers, self._device)
         self._handle.call(library.gradsync_checkpoint_load, file, table, len(table), on)
+
+    def mark_restored(self) -> None:
+        """Lets ranks that replace a whole job go on, once the program has restored its state."""
+        self._handle.call(library.gradsync_group_mark_restored)
 
     def recover(self, tensors: Tensors, *, stream: Stream = None) -> Recovery:
         """Collective among the ranks that are left, and those that wait to join; blocks.

@@ -183,6 +183,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "group_for_threads": [Status, c_int, POINTER(GroupConfig), POINTER(Handle)],
     "group_local": [Status, POINTER(GroupConfig), POINTER(Handle)],
     "group_split": [Status, Handle, c_int, c_int, c_char_p, POINTER(Handle)],
+    "group_mark_restored": [Status, Handle],
     "group_leave": [None, Handle],
     "group_destroy": [None, Handle],
     "rank": [c_int, Handle],

@@ -10,11 +10,9 @@ from typing import Any
 
 from gradsync import _native
 
-_NOTHING, _EXIT, _MORE = range(3)
 
-
-def _run_handlers(raised: list[BaseException]) -> Iterator[int]:
-    """Tells what signal handlers have raised, and keeps that.
+def _run_handlers(raised: list[BaseException]) -> Iterator[bool]:
+    """Tells whether signal handlers have raised anything, and keeps that.
 
     Python runs handlers as soon as it enters a function, where no `try` could catch their
     exceptions. A generator is resumed inside its `try`.
@@ -22,8 +20,7 @@ def _run_handlers(raised: list[BaseException]) -> Iterator[int]:
     while True:
         try:
             while True:
-                is_exit = len(raised) == 1 and isinstance(raised[0], SystemExit)
-                yield _EXIT if is_exit else _MORE if raised else _NOTHING
+                yield bool(raised)
                 ctypes.pythonapi.PyErr_CheckSignals()
         except GeneratorExit:
             return
@@ -46,11 +43,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 # This is `lambda context: next(_thread.answers)`, made of built-ins so that it enters no function.
 _answers = map(next, map(operator.attrgetter("answers"), itertools.repeat(_thread)))
-interrupted = _native.Interrupted(functools.partial(next, map(bool, _answers)))
-# An abort would be final for all ranks, whereas they can recover from one that leaves.
-interrupted_unless_leaving = _native.Interrupted(
-    functools.partial(next, map(_EXIT.__lt__, _answers))
-)
+interrupted = _native.Interrupted(functools.partial(next, _answers))
 
 
 def call_interruptibly(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

@@ -129,6 +129,13 @@ typedef struct gs_array {
     size_t count, element_bytes;
 } gs_array;
 
+/* Work that was queued when `issued` was n is done, with the right result, once `completed` is n.
+ * That count stops at a failure. After a captured call `issued` is UINT64_MAX, since a replay may
+ * come at any time. */
+typedef struct gs_transfer_counts {
+    uint64_t issued, completed;
+} gs_transfer_counts;
+
 enum {
     GS_SCRATCH_BYTES = 4 << 20
 };
@@ -182,7 +189,7 @@ typedef struct gs_backend_ops {
 
     /* ---- Plain collectives: only if the group communicates. The count may be 0. ---- */
     /* ALL_REDUCE, BROADCAST, REDUCE_SCATTER or ALL_GATHER. `result` is NULL unless a reduce-scatter
-     * is not in place. */
+     * is not in place, or with streams the root's part of a broadcast. */
     gradsync_status (*collective)(gs_backend *backend, const gs_logged_call *entry, void *data,
                                   void *result, gradsync_stream stream);
     /* SCALARS or BROADCAST_HOST, of values in host memory. Blocks. */
@@ -246,6 +253,8 @@ typedef struct gs_backend_ops {
                                  gradsync_stream stream);
 
     /* ---- Recovery ---- */
+    /* Makes no system call, and does not block. */
+    gs_transfer_counts (*count_transfers)(const gs_backend *backend);
     /* After a failure, blocks until this rank's work and that on `stream` have ended. */
     gradsync_status (*await_idle)(gs_backend *backend, gs_wait wait, gradsync_stream stream);
     /* With no work queued. Blocks. An empty array's checksum is 0. */

@@ -1,4 +1,5 @@
 /* Logging a rank's calls, and waiting for the other ranks. */
+#include "control/hub/hub.h"
 #include "control/internal.h"
 #include "net/net.h"
 
@@ -99,6 +100,15 @@ double gs_control_timeout(gs_control *control) {
     return control->timeout_s;
 }
 
+void gs_control_outlive_ranks(gs_control *control, double silence_s) {
+    pthread_mutex_lock(&control->lock);
+    control->silence_s = silence_s;
+    control->member.heard_at = gs_running_time();
+    if (control->hub)
+        gs_hub_expect_heartbeats(control->hub, silence_s);
+    pthread_mutex_unlock(&control->lock);
+}
+
 void gs_control_set_interrupt(gs_control *control, gs_interrupt *interrupt) {
     control->interrupt = interrupt;
 }
@@ -106,6 +116,14 @@ void gs_control_set_interrupt(gs_control *control, gs_interrupt *interrupt) {
 bool gs_control_abort_if_interrupted(gs_control *control) {
     if (gs_on_library_thread() || !gs_interrupt_is_requested(control->interrupt))
         return false;
+    if (control->silence_s > 0) {
+        if (control->failure.status == GRADSYNC_OK)
+            control->is_leaving = true;
+        (void)gs_control_fail(control, GRADSYNC_ERR_PEER,
+                              "rank %d leaves the job: it was interrupted while it waited",
+                              gs_own_job_rank(control));
+        return true;
+    }
     gradsync_status status = gs_interrupt_error(control->interrupt, gs_own_job_rank(control));
     (void)gs_control_fail(control, status, "%s", gradsync_last_error());
     return true;

@@ -122,6 +122,11 @@ gradsync_status gs_control_confirm(gs_control *control);
 void gs_control_set_timeout(gs_control *control, double timeout_s);
 double gs_control_timeout(gs_control *control);
 
+/* For a group whose ranks go on without one that is lost. A rank whose heartbeat has stopped for
+ * `silence_s`, which may be INFINITY, then fails the group with TIMEOUT, whether or not it is
+ * awaited. And an interrupt is ABORTED only on its own rank, and PEER on the others. */
+void gs_control_outlive_ranks(gs_control *control, double silence_s);
+
 /* Set it before the group is used. It must outlive the control channel. */
 void gs_control_set_interrupt(gs_control *control, gs_interrupt *interrupt);
 /* For a wait that needs no timeout of its own. On the program's threads it asks the interrupt, and

@@ -61,6 +61,17 @@ gs_failure gs_failure_rank_lost(const gs_rank_info *group, const gs_identity *lo
     return failure;
 }
 
+gs_failure gs_failure_rank_silent(const gs_rank_info *group, const gs_identity *silent,
+                                  bool is_local, double silence_s, const gs_call *last) {
+    char text[GS_CALL_TEXT_SIZE];
+    gs_failure failure = {.status = GRADSYNC_ERR_TIMEOUT};
+    gs_describe_rank(&failure.message, group, silent);
+    gs_strbuf_add(&failure.message,
+                  " has been silent for %g s, so it is stopped or cut off; its last %scall was %s",
+                  silence_s, is_local ? "" : "reported ", gs_call_describe(last, text));
+    return failure;
+}
+
 /* ---- The first failure ----------------------------------------------------------------------- */
 
 /* How long to wait until all ranks are notified. The wait is shorter if the hub is lost, because
@@ -174,7 +185,8 @@ gradsync_status gs_control_status(gs_control *control) {
     gs_failure_flush(control);
     if (!gs_on_library_thread() && failure->quiesce)
         failure->quiesce(failure->quiesce_context);
-    return gs_error(failure->status, "%s", failure->message.text);
+    bool has_left = control->is_leaving && failure->status == GRADSYNC_ERR_PEER;
+    return gs_error(has_left ? GRADSYNC_ERR_ABORTED : failure->status, "%s", failure->message.text);
 }
 
 gradsync_status gs_failure_raise(gs_control *control, const gs_failure *failure,

@@ -123,6 +123,7 @@ typedef struct gs_heartbeat_state {
 typedef struct gs_member {
     gs_identity hub_identity;
     gs_hub_status hub_status;
+    double heard_at;
     bool is_welcome;
     _Atomic double exit_heard_at; /* when the hub said that a rank had exited, or 0 */
     gs_log_write *warning;
@@ -164,6 +165,8 @@ struct gs_control {
     gs_setup setup;
     gs_failure_state failure;
     gs_abort_state abort;
+    double silence_s;        /* see gs_control_outlive_ranks(); 0 unless that has been called */
+    atomic_bool is_leaving;  /* it has been interrupted since */
     gs_interrupt *interrupt; /* only the thread that is in a call uses it */
     gs_heartbeat_state report;
     gs_member member;
@@ -182,6 +185,15 @@ static inline gs_position gs_own_position(const gs_call_log *calls, const gs_set
 
 static inline bool gs_member_hub_has_left(const gs_member *member) {
     return member->hub_status.flags & GS_HUB_LEFT;
+}
+
+/* Both ends of a link send something at least this often. */
+static inline double gs_heartbeat_s(double silence_s) {
+    return silence_s > 0 ? fmin(silence_s / 10, GS_HEARTBEAT_S) : GS_HEARTBEAT_S;
+}
+
+static inline bool gs_has_fallen_silent(double heard_at, double silence_s) {
+    return silence_s > 0 && gs_running_time() - heard_at > silence_s;
 }
 
 static inline gs_call gs_last_call_of_hub(const gs_control *control) {
@@ -235,6 +247,8 @@ gs_failure gs_failure_rank_left(const gs_rank_info *group, int leaver, const gs_
                                 int other, const gs_position *beyond);
 gs_failure gs_failure_rank_lost(const gs_rank_info *group, const gs_identity *lost, bool is_local,
                                 bool garbled, const gs_call *last);
+gs_failure gs_failure_rank_silent(const gs_rank_info *group, const gs_identity *silent,
+                                  bool is_local, double silence_s, const gs_call *last);
 /* Appends text such as "rank 3 (process 4711 on node7)". */
 void gs_describe_rank(gs_strbuf *buffer, const gs_rank_info *group, const gs_identity *identity);
 

@@ -37,7 +37,7 @@ static bool compose_report(gs_control *control, gs_message *message) {
                           control->report.flags};
     bool fetching = is_asked_for_calls(control);
     if (!fetching && !differs(&now, &control->report.sent) &&
-        gs_running_time() < control->report.sent_at + GS_HEARTBEAT_S)
+        gs_running_time() < control->report.sent_at + gs_heartbeat_s(control->silence_s))
         return false;
     uint64_t last = now.position.calls;
     uint64_t before = fetching ? control->member.hub_status.fetch_from - 1
@@ -142,6 +142,7 @@ static void warn(gs_control *control, const char *awaited) {
 
 static bool handle(gs_control *control, const gs_message *message) {
     gs_failure failure;
+    control->member.heard_at = gs_running_time();
     switch (message->kind) {
     case GS_MESSAGE_WELCOME:
         handle_welcome(control, message);
@@ -214,7 +215,23 @@ static void compare_with_final_calls(gs_control *control) {
     }
 }
 
+static void check_hubs_heartbeat(gs_control *control) {
+    const gs_member *member = &control->member;
+    if (control->hub || !member->uplink.is_open || control->failure.status != GRADSYNC_OK ||
+        !gs_has_fallen_silent(member->heard_at, control->silence_s))
+        return;
+    gs_call last = gs_last_call_of_hub(control);
+    gs_failure failure = gs_failure_rank_silent(&control->rank_info, &member->hub_identity,
+                                                member->uplink.is_local, control->silence_s, &last);
+    control->failure.hub_is_silent = true;
+    gs_failure_propose(control, &failure, false);
+    gs_failure_adopt(control, &failure);
+}
+
 void gs_member_serve(gs_control *control, bool is_tick) {
+    /* Only the control thread has just read what has arrived. */
+    if (is_tick && gs_on_library_thread())
+        check_hubs_heartbeat(control);
     if (gs_member_hub_has_left(&control->member) && !control->member.uplink.is_open &&
         control->failure.status == GRADSYNC_OK)
         compare_with_final_calls(control);

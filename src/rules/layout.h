@@ -49,6 +49,7 @@ typedef struct gs_tensor {
 typedef struct gs_layout {
     gradsync_reducer_config options; /* with the defaults filled in */
     bool keeps_verdict;              /* the ranks may differ in this */
+    bool holds_state;                /* with min_workers, a recovery has named one of its tensors */
     int rank, ranks;
     bool communicates; /* false on one rank, unless no_passthrough is set */
     gs_tensor *tensors;
@@ -109,10 +110,10 @@ static inline bool gs_layout_has_verdict(const gs_layout *layout) {
     return layout->keeps_verdict || layout->options.measure_norm || layout->options.defer_scale;
 }
 
-/* With this setting the header promises that a failed exchange leaves each element either as it
+/* With either setting the header promises that a failed exchange leaves each element either as it
  * was or fully averaged. NCCL may then never write to a tensor. */
 static inline bool gs_layout_stages_all(const gs_layout *layout) {
-    return layout->options.in_place_bytes == SIZE_MAX;
+    return layout->options.in_place_bytes == SIZE_MAX || layout->holds_state;
 }
 
 /* ---- Buckets --------------------------------------------------------------------------------- */

@@ -283,3 +283,31 @@ Test(failure, the_hub_goes_on_serving_while_its_log_line_is_blocked) {
     expect_failure(1, GRADSYNC_ERR_ABORTED, 1, "rank 1 gave up");
     cr_expect_eq(outcome_of(0)->status, GRADSYNC_ERR_ABORTED);
 }
+
+/* ---- Heartbeats ------------------------------------------------------------------------------ */
+
+static const double silence_s = 2;
+
+/* No rank waits for another. Each is first idle for longer than the limit, which is no failure. */
+static gradsync_status idle_and_then_stop(gs_control *control, int rank) {
+    gs_control_outlive_ranks(control, silence_s);
+    GS_TRY(watch_status(control, 1.5 * silence_s));
+    GS_TRY(gs_control_barrier(control));
+    if (rank == victim) {
+        mark_time();
+        stop();
+    }
+    return watch_status(control, 20);
+}
+
+Test(heartbeat, a_silent_rank_fails_a_group_that_can_recover) {
+    victim = 2;
+    job_run((job){.size = 3, .body = idle_and_then_stop});
+    expect_shared_failure(victim, GRADSYNC_ERR_TIMEOUT, silence_s, "rank 2|silent for 2 s");
+}
+
+Test(heartbeat, so_does_a_silent_rank_0) {
+    victim = 0;
+    job_run((job){.size = 3, .body = idle_and_then_stop});
+    expect_shared_failure(victim, GRADSYNC_ERR_TIMEOUT, silence_s, "rank 0|silent for 2 s");
+}

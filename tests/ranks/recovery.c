@@ -205,9 +205,10 @@ static void outlive_the_source(void) {
     unsigned char *data = me.rank == 1 ? (unsigned char *)bulk : scratch(BULK_BYTES, 1);
     gradsync_tensor state = state_tensor("bulk", (tensor){data, BULK_BYTES, GRADSYNC_U8});
     state.on_host = true;
-    memset(data, me.rank == 0 ? 1 : 2, BULK_BYTES);
     me.config.min_workers = 1;
     OK(join());
+    OK(gradsync_group_recover(me.group, &state, 1, me.stream, NULL));
+    memset(data, me.rank == 0 ? 1 : 2, BULK_BYTES);
     do
         OK(gradsync_group_recover(me.group, &state, 1, me.stream, NULL));
     while (gradsync_num_workers(me.group) == 2 && await_failure());
@@ -297,6 +298,80 @@ RANK_TEST(recovery, a_minority_does_not_go_on, .ranks = {3}, .joins_itself = tru
     BREAKS(train_step(&own), "rank 1");
 }
 
+/* The timeout is ten minutes, so only the heartbeat can end the wait. */
+RANK_TEST(slow_recovery, a_frozen_rank_costs_half_a_minute_at_most, .ranks = {3}, .variants = 2,
+          .joins_itself = true) {
+    me.config.timeout_s = 0;
+    trainer own = start_trainer(2, true);
+    OK(recover_trainer(&own));
+    train_until(&own, 2);
+    meet();
+    if (me.rank == me.variant)
+        lose_rank(SIGSTOP, 0);
+    double start = now();
+    FAILS(train_step(&own), GRADSYNC_ERR_TIMEOUT, me.variant ? "rank 1" : "rank 0", "silent");
+    train_until(&own, 3);
+    CHECK_AT_MOST(now() - start, 30);
+    CHECK_EQ(count_lost_steps(&own), 0);
+}
+
+/* ---- Ranks that are slow, or told to stop ---------------------------------------------------- */
+
+RANK_TEST(recovery, a_failure_that_keeps_coming_back_ends_the_job, .ranks = {2},
+          .joins_itself = true) {
+    trainer own = start_trainer(1, true);
+    OK(recover_trainer(&own));
+    /* A step after each of the first six starts the count anew. */
+    for (int failures = 1; failures <= 9; failures++) {
+        if (failures <= 6)
+            train_until(&own, (uint64_t)failures);
+        meet();
+        if (me.rank == 0)
+            await_failure();
+        else
+            OK(gradsync_set_timeout(me.group, 0.05));
+        if (me.rank == 1)
+            FAILS(gradsync_barrier(me.group), GRADSYNC_ERR_TIMEOUT, "rank 0", "behind");
+        (void)gradsync_set_timeout(me.group, 60);
+        if (failures < 9)
+            OK(recover_trainer(&own));
+    }
+    BREAKS(recover_trainer(&own), "4 times without a step", "rank 0", "behind");
+    FAILS(recover_trainer(&own), GRADSYNC_ERR_ABORTED, "4 times");
+}
+
+static bool is_set(void *flag) {
+    return *(bool *)flag;
+}
+
+/* It is interrupted in a wait, or destroys its reducer in the middle of a step. It then lingers. */
+RANK_TEST(recovery, a_rank_that_is_told_to_stop_leaves_the_others_to_go_on, .ranks = {3},
+          .variants = 2, .joins_itself = true) {
+    static bool is_interrupted;
+    me.config.interrupted = is_set;
+    me.config.interrupt_context = &is_interrupted;
+    trainer own = start_trainer(2, true);
+    OK(recover_trainer(&own));
+    train_until(&own, 2);
+    meet();
+    if (me.rank == 1) {
+        is_interrupted = me.variant == 0;
+        if (is_interrupted) {
+            FAILS(train_step(&own), GRADSYNC_ERR_ABORTED, "rank 1", "interrupted");
+        } else {
+            OK(gradsync_reducer_ready(own.net.reducer, 0, 1, me.stream));
+            leave();
+        }
+        await_announcements(2);
+        return;
+    }
+    FAILS(await_failure(), GRADSYNC_ERR_PEER, "rank 1 leaves");
+    train_until(&own, 4);
+    CHECK_EQ(gradsync_num_workers(me.group), 2);
+    CHECK_EQ(count_lost_steps(&own), 0);
+    announce();
+}
+
 /* ---- What stays, and what is refused --------------------------------------------------------- */
 
 static atomic_bool is_done;
@@ -331,10 +406,6 @@ RANK_TEST(recovery, other_threads_may_ask_and_abort_meanwhile, .ranks = {3}, .jo
     FAILS(gradsync_group_recover(me.group, NULL, 0, me.stream, NULL), GRADSYNC_ERR_ABORTED,
           "enough");
     pthread_join(thread, NULL);
-}
-
-static bool is_set(void *flag) {
-    return *(bool *)flag;
 }
 
 RANK_TEST(recovery, an_interrupt_ends_the_wait_for_newcomers, .ranks = {2}, .joins_itself = true) {

@@ -10,6 +10,7 @@ from __future__ import annotations
 import io
 import pickle
 import secrets
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -109,12 +110,14 @@ def _restore_types(optimizer: Optimizer, state: Any) -> None:
 class Recoverer:
     def __init__(self, group: Group, device: torch.device) -> None:
         self._group, self._device = group, device
-        self._is_new = True
-        self._has_state = False  # false of a replacement, until a recovery has been completed
+        self._generation = -1  # of the last regrouping that this rank took part in
+        self._has_state = False  # until a recovery has been completed, only rank 0 has it
 
     def recover(self, module: torch.nn.Module, holders: Sequence[Any], step: int) -> int:
         holders = [_WholeModule(module), *holders]
         outlines = [_Outline(holder) for holder in holders]
+        if step > 0 and self._generation < 0 and self._group.status() == "OK":
+            self._group.mark_restored()  # the step comes from the program's own checkpoint
         is_furthest = self._regroup(holders)
         for attempts_left in reversed(range(_MAX_ATTEMPTS)):
             try:
@@ -139,15 +142,18 @@ class Recoverer:
 
     def _regroup(self, holders: Sequence[Any]) -> bool:
         """Returns whether this rank is the one that had got furthest."""
-        own = secrets.token_bytes(16)
+        own = struct.pack("q", self._generation) + secrets.token_bytes(16)
         token = bytearray(own)
         # The library compares names, so it turns away a newcomer that passes other state.
         name = "the state of " + ", ".join(type(holder).__name__ for holder in holders[1:])
         stream = current_stream(self._device)
         recovery = self._group.recover({name[:1000]: token}, stream=stream)
-        if self._is_new:
-            self._has_state = token == own or recovery.generation == 0
-        self._is_new = False
+        (sources_generation,) = struct.unpack_from("q", token)
+        if self._generation < 0:
+            self._has_state = token == own
+        elif self._generation < sources_generation:
+            self._has_state = False  # the job has gone on without this rank
+        self._generation = recovery.generation
         return token == own
 
     def _choose_source(self, is_furthest: bool, step: int) -> int:

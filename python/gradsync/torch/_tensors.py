@@ -58,9 +58,11 @@ def fail(group: Group, error: BaseException) -> BaseException:
     Returns the error to raise. That is never a refusal, which would promise a working group.
     """
     try:
-        if isinstance(error, SystemExit) and group.can_recover:
+        if group.status() != "OK":
+            pass
+        elif isinstance(error, SystemExit | KeyboardInterrupt) and group.can_recover:
             group.close()  # the others can go on without a rank that has left
-        elif group.status() == "OK":
+        else:
             group.abort(str(error) or type(error).__name__)
     except Refused:  # the group is closed
         return error

@@ -173,6 +173,10 @@ static gradsync_status checksums(gs_exchanger *exchanger, uint64_t *sums, gradsy
     BLOCK(exchanger->backend, gs_cuda_checksums(own(exchanger), sums, stream));
 }
 
+static gs_transfer_counts count_transfers(const gs_backend *backend) {
+    return gs_streams_count_transfers(&((const gs_cuda_group *)backend)->streams);
+}
+
 static gradsync_status await_idle(gs_backend *backend, gs_wait wait, gradsync_stream stream) {
     BLOCK(backend, gs_cuda_await_idle(gs_group_of(backend), wait, stream));
 }
@@ -226,6 +230,7 @@ static const gs_backend_ops table = {
     .distribute = distribute,
     .pack = pack,
     .checksums = checksums,
+    .count_transfers = count_transfers,
     .await_idle = await_idle,
     .array_checksums = array_checksums,
     .take_failed_steps = gs_cuda_take_failed_steps,

@@ -251,6 +251,12 @@ static void take_failed_steps(gs_exchanger *exchanger, gs_failed_steps *failed) 
 
 // NOLINTEND(misc-unused-parameters)
 
+/* Only the worker's items are still under way when their call returns. */
+static gs_transfer_counts count_transfers(const gs_backend *backend) {
+    const gs_worker *worker = &((const gs_host_group *)backend)->worker;
+    return (gs_transfer_counts){worker->submitted, worker->succeeded};
+}
+
 const gs_backend_ops gs_host_backend = {
     .has_streams = false,
     .choose_device = choose_device,
@@ -290,6 +296,7 @@ const gs_backend_ops gs_host_backend = {
     .distribute = gs_host_distribute,
     .pack = gs_host_pack,
     .checksums = gs_host_checksums,
+    .count_transfers = count_transfers,
     .await_idle = await_idle,
     .array_checksums = array_checksums,
     .take_failed_steps = take_failed_steps,

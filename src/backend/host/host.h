@@ -136,7 +136,8 @@ typedef struct gs_worker {
     gs_work_item queue[GS_QUEUED_CALLS]; /* a ring of the items that have not begun */
     size_t first, length;
     uint64_t done;
-    atomic_bool busy; /* the thread is in an item */
+    _Atomic uint64_t succeeded; /* of those; none does after one has failed */
+    atomic_bool busy;           /* the thread is in an item */
     bool caller_takes_over, stopping;
 } gs_worker;
 

@@ -20,8 +20,9 @@ static void run_next_job(gs_worker *worker, bool on_worker) {
     }
     worker->busy = on_worker;
     pthread_mutex_unlock(&worker->mutex);
-    if (gs_control_status(worker->control) == GRADSYNC_OK)
-        (void)item.run(item.context, &item.entry, item.buckets.begin);
+    if (gs_control_status(worker->control) == GRADSYNC_OK &&
+        item.run(item.context, &item.entry, item.buckets.begin) == GRADSYNC_OK)
+        worker->succeeded++;
     pthread_mutex_lock(&worker->mutex);
     worker->busy = false;
     worker->done++;

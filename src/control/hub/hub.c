@@ -80,10 +80,13 @@ static bool post_hub_status(const gs_hub *hub, gs_peer *peer, bool is_tick) {
     if (peer->agreed < peer->status.position.calls && !gs_hub_has_failed(hub))
         hub_status.fetch_from = peer->agreed + 1;
     bool is_stale = hub_status.agreed != peer->sent_status.agreed ||
-                    hub_status.hub.calls != peer->sent_status.hub.calls;
+                    hub_status.hub.calls != peer->sent_status.hub.calls ||
+                    (is_tick && hub->silence_s > 0 &&
+                     gs_running_time() > peer->status_sent_at + gs_heartbeat_s(hub->silence_s));
     if (!is_urgent(&hub_status, peer) && !(is_tick && is_stale))
         return false;
     peer->link.out.hub_status = peer->sent_status = hub_status;
+    peer->status_sent_at = gs_running_time();
     gs_message_set_header(&peer->link.out, GS_MESSAGE_HUB_STATUS, 0);
     gs_link_post(&peer->link, -1);
     return true;
@@ -229,6 +232,7 @@ static void handle_report(gs_hub *hub, int rank, const gs_message *message) {
 static bool handle(gs_hub *hub, int rank, const gs_message *message) {
     gs_peer *peer = &hub->peers[rank];
     hub->is_due |= message->kind != GS_MESSAGE_REPORT;
+    peer->heard_at = gs_running_time();
     switch (message->kind) {
     case GS_MESSAGE_REPORT:
         handle_report(hub, rank, message);
@@ -270,6 +274,25 @@ void gs_hub_receive(gs_hub *hub, int rank, bool process_ended) {
     gs_hub_fail(hub, &failure);
 }
 
+void gs_hub_expect_heartbeats(gs_hub *hub, double silence_s) {
+    hub->silence_s = silence_s;
+    for (int rank = 0; rank < hub->size; rank++)
+        hub->peers[rank].heard_at = gs_running_time();
+}
+
+static void check_heartbeats(gs_hub *hub) {
+    for (int rank = 1; rank < hub->size && !gs_hub_has_failed(hub); rank++) {
+        const gs_peer *peer = &hub->peers[rank];
+        if (!peer->link.is_open || gs_peer_has_left(peer) ||
+            !gs_has_fallen_silent(peer->heard_at, hub->silence_s))
+            continue;
+        gs_call last = gs_last_call_of(&hub->calls->last_calls, rank, &peer->status.position.last);
+        gs_failure failure = gs_failure_rank_silent(hub->rank_info, &peer->identity,
+                                                    peer->link.is_local, hub->silence_s, &last);
+        gs_hub_fail(hub, &failure);
+    }
+}
+
 static bool all_are_notified(const gs_hub *hub) {
     for (int rank = 0; rank < hub->size; rank++) {
         const gs_peer *peer = &hub->peers[rank];
@@ -288,6 +311,8 @@ void gs_hub_serve(gs_hub *hub, bool is_tick) {
         hub->first_failure = (gs_failure){own->status, own->message};
     if (!gs_hub_has_failed(hub))
         gs_compare_ranks(hub);
+    if (is_tick && gs_on_library_thread())
+        check_heartbeats(hub);
     gs_status_poll_serve(hub);
     if (gs_hub_has_failed(hub) && all_are_notified(hub))
         hub->status.flags |= GS_HUB_ALL_NOTIFIED;

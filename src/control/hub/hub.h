@@ -18,12 +18,14 @@ typedef struct gs_peer {
     gs_rank_status status;
     gs_arrival arrival;
     bool has_proposed;
+    double heard_at;
 
     uint64_t agreed;         /* this many of its calls equal the reference */
     uint64_t queries_polled; /* this many of its queries have been through a status poll */
 
     /* What the hub has sent. */
     gs_hub_status sent_status;
+    double status_sent_at;
     bool was_welcomed, was_sent_failure, was_given_descriptor;
     uint64_t queries_answered, final_calls_sent;
     uint64_t released; /* this many set-up collectives are complete for the rank */
@@ -43,6 +45,7 @@ typedef struct gs_hub {
     int size;
     int machines; /* 0 until all ranks have joined */
     int last_calls_descriptor;
+    double silence_s; /* 0 unless heartbeats are expected */
     const char *advice_for_absent;
     bool is_due;          /* there is work that should not wait for the next tick */
     gs_hub_status status; /* the fields that are the same for all ranks */
@@ -86,6 +89,9 @@ void gs_hub_close(gs_hub *hub);
 gradsync_status gs_hub_attach(gs_hub *hub, const gs_connection *connection);
 /* Announces to every rank that the group is complete. */
 void gs_hub_welcome(gs_hub *hub, const gs_roster *roster);
+
+/* From now on a rank that sends nothing for this long fails the group. */
+void gs_hub_expect_heartbeats(gs_hub *hub, double silence_s);
 
 /* Handles all that has arrived from a rank. A link that ends unannounced fails the group. */
 void gs_hub_receive(gs_hub *hub, int rank, bool process_ended);

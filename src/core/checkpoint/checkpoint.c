@@ -71,6 +71,8 @@ static gradsync_status check_arguments(gs_checkpoint *self, const gradsync_tenso
     const char *call = self->saving ? "checkpoint_save" : "checkpoint_load";
     bool capturing;
     GS_TRY(gs_group_check_between_steps(self->group, call));
+    if (self->saving)
+        GS_TRY(gs_group_check_has_state(self->group, call));
     GS_TRY(gs_group_is_capturing(self->group, self->stream, &capturing));
     if (capturing)
         return gs_error(GRADSYNC_ERR_UNSUPPORTED, "%s blocks, so a graph cannot capture it", call);

@@ -345,6 +345,6 @@ static gradsync_status load(gs_checkpoint *call) {
 gradsync_status gradsync_checkpoint_load(gradsync_group *group, const char *path,
                                          const gradsync_tensor *tensors, size_t num_tensors,
                                          gradsync_stream stream) {
-    return gs_checkpoint_run((gs_checkpoint){group, stream, path, .saving = false}, tensors,
-                             num_tensors, load);
+    gs_checkpoint request = {group, stream, path, .saving = false};
+    return gs_group_note_load(group, gs_checkpoint_run(request, tensors, num_tensors, load));
 }

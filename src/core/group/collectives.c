@@ -35,7 +35,7 @@ typedef struct request {
     gradsync_dtype dtype;
     gradsync_op op;
     int root;
-    void *result; /* of a reduce-scatter that is not in place */
+    void *result; /* of a call that is not in place */
 } request;
 
 static gradsync_status check_request(const gradsync_group *group, const request *r,
@@ -58,14 +58,41 @@ static gradsync_status check_request(const gradsync_group *group, const request 
     return status == GRADSYNC_OK ? status : gs_prefix_error(status, "%s: data", r->name);
 }
 
+static bool sums_floats(const request *r) {
+    return (r->kind == GS_CALL_ALL_REDUCE || r->kind == GS_CALL_REDUCE_SCATTER) &&
+           r->op <= GRADSYNC_SUM && gs_dtype_is_float(r->dtype);
+}
+
+static gs_write write_of(const gradsync_group *group, const request *r) {
+    const gs_rank_info *rank_info = gs_rank_info_of(group);
+    gs_write write = {.call = r->name,
+                      .data = r->result ? r->result : r->data,
+                      .bytes = r->count * gs_dtype_size(r->dtype),
+                      .is_sum = sums_floats(r)};
+    /* To NCCL the root's buffer is an output too, which an abort leaves undefined. */
+    if (r->kind == GS_CALL_BROADCAST && r->root == rank_info->rank &&
+        !gs_backend_of(group)->ops->has_streams)
+        write.bytes = 0;
+    if (r->kind == GS_CALL_ALL_GATHER || (r->kind == GS_CALL_REDUCE_SCATTER && !r->result))
+        write.bytes *= (size_t)rank_info->size;
+    return write;
+}
+
 static gradsync_status issue(gradsync_group *group, request r, gradsync_stream stream) {
     bool captured;
     gs_allocation *allocation;
     GS_TRY(check_request(group, &r, &allocation));
-    if (!gs_communicates(group))
+    if (sums_floats(&r))
+        GS_TRY(gs_group_check_has_state(group, r.name));
+    if (!gs_communicates(group) && !gs_newcomer_waits(group))
         return GRADSYNC_OK;
     GS_TRY(gs_group_is_capturing(group, stream, &captured));
     GS_TRY(gs_operation_check_capture(group, r.name, captured));
+    /* Without reducers, such a sum is the program's step. */
+    if (sums_floats(&r) && !captured && !group->reducers)
+        GS_TRY(gs_admit_newcomer(group));
+    if (!gs_communicates(group))
+        return GRADSYNC_OK;
     gs_call call = {.kind = (uint8_t)r.kind,
                     .dtype = (uint8_t)r.dtype,
                     .op = (uint8_t)r.op,
@@ -79,12 +106,17 @@ static gradsync_status issue(gradsync_group *group, request r, gradsync_stream s
     gs_logged_call logged;
     GS_TRY(gs_operation_issue(group, call, &logged));
     logged.allocation = allocation;
-    return gs_backend_of(group)->ops->collective(gs_backend_of(group), &logged, r.data, r.result,
-                                                 stream);
+    gs_backend *backend = gs_backend_of(group);
+    gs_write_begin(group, write_of(group, &r));
+    return gs_write_end(group, NULL,
+                        backend->ops->collective(backend, &logged, r.data, r.result, stream));
 }
 
 static gradsync_status run(gradsync_group *group, request r, gradsync_stream stream) {
-    return gs_group_return(group, issue(group, r, stream), stream);
+    gradsync_status status = issue(group, r, stream);
+    if (r.kind == GS_CALL_ALL_GATHER && gs_is_failure(status))
+        gs_write_abandon(group, write_of(group, &r));
+    return gs_group_return(group, status, stream);
 }
 
 gradsync_status gradsync_sync_gradients(gradsync_group *group, float *gradients, size_t count,
@@ -102,6 +134,15 @@ gradsync_status gradsync_broadcast(gradsync_group *group, void *data, size_t cou
                                    gradsync_dtype dtype, int root, gradsync_stream stream) {
     return run(group, (request){"broadcast", GS_CALL_BROADCAST, data, count, dtype, 0, root, NULL},
                stream);
+}
+
+gradsync_status gs_broadcast_as_root(gradsync_group *group, const void *data, size_t bytes,
+                                     gradsync_stream stream) {
+    request r = {"broadcast", GS_CALL_BROADCAST, (void *)data,
+                 bytes,       GRADSYNC_U8,       .root = gs_rank_info_of(group)->rank};
+    if (gs_backend_of(group)->ops->has_streams)
+        GS_TRY(gs_backend_of(group)->ops->scratch(gs_backend_of(group), &r.result));
+    return run(group, r, stream);
 }
 
 gradsync_status gradsync_reduce_scatter(gradsync_group *group, void *data, size_t part_count,
@@ -165,7 +206,13 @@ static gradsync_status run_on_host(gradsync_group *group, gs_call call, void *va
     gs_backend *backend = gs_backend_of(group);
     gs_logged_call logged;
     GS_TRY(gs_operation_issue(group, call, &logged));
-    return backend->ops->scalars(backend, &logged, values);
+    bool only_sends = call.kind == GS_CALL_BROADCAST_HOST && call.root == gradsync_rank(group);
+    gs_write_begin(
+        group,
+        (gs_write){.call = call.kind == GS_CALL_SCALARS ? "all_reduce_scalars" : "broadcast_host",
+                   .data = values,
+                   .bytes = only_sends ? 0 : call.count * gs_dtype_size(call.dtype)});
+    return gs_write_end(group, NULL, backend->ops->scalars(backend, &logged, values));
 }
 
 gradsync_status gradsync_all_reduce_scalars(gradsync_group *group, double *values, size_t count,
@@ -193,6 +240,8 @@ gradsync_status gradsync_broadcast_host(gradsync_group *group, void *data, size_
 
 static gradsync_status barrier(gradsync_group *group) {
     GS_TRY(check_blocking_call(group, "barrier"));
+    gs_group_note_wait(group);
+    GS_TRY(gs_admit_newcomer_if_polling(group));
     if (!gs_communicates(group))
         return gs_group_wait(group);
     gs_backend *backend = gs_backend_of(group);
@@ -206,9 +255,15 @@ gradsync_status gradsync_barrier(gradsync_group *group) {
 }
 
 static gradsync_status wait_for_work(const gradsync_group *group) {
+    if (group)
+        gs_group_note_wait(group);
     GS_TRY(gs_group_check(group));
     GS_TRY(gs_group_check_not_captured(group));
-    return gs_group_wait(group);
+    GS_TRY(gs_group_wait(group));
+    /* A loop of graph replays may make no other call. The work so far is good, so the next call
+     * reports the newcomer. */
+    (void)gs_admit_newcomer_if_polling(group);
+    return GRADSYNC_OK;
 }
 
 gradsync_status gradsync_wait(gradsync_group *group) {
@@ -300,15 +355,15 @@ static gradsync_status check_buffer(const gradsync_group *group, const char *nam
 }
 
 static gradsync_status check_runs(const gradsync_group *group, const gs_all_to_all *runs,
-                                  gradsync_dtype dtype) {
-    size_t sent, received;
+                                  gradsync_dtype dtype, size_t *received) {
+    size_t sent;
     GS_TRY(gs_group_check(group));
     if (gs_dtype_size(dtype) == 0)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "dtype is %d, which is no gradsync_dtype",
                         (int)dtype);
     GS_TRY(check_buffer(group, "send", runs->send, runs->send_counts, dtype, &sent));
-    GS_TRY(check_buffer(group, "receive", runs->receive, runs->receive_counts, dtype, &received));
-    if (overlap(runs->send, sent, runs->receive, received))
+    GS_TRY(check_buffer(group, "receive", runs->receive, runs->receive_counts, dtype, received));
+    if (overlap(runs->send, sent, runs->receive, *received))
         return gs_error(GRADSYNC_ERR_ARGUMENT,
                         "all_to_all: send and receive overlap; it cannot work in place");
     return GRADSYNC_OK;
@@ -317,7 +372,8 @@ static gradsync_status check_runs(const gradsync_group *group, const gs_all_to_a
 static gradsync_status all_to_all(const gradsync_group *group, const gs_all_to_all *runs,
                                   gradsync_dtype dtype, gradsync_stream stream) {
     bool captured;
-    GS_TRY(check_runs(group, runs, dtype));
+    size_t received;
+    GS_TRY(check_runs(group, runs, dtype, &received));
     GS_TRY(gs_group_is_capturing(group, stream, &captured));
     GS_TRY(gs_operation_check_capture(group, "all_to_all", captured));
     gs_call call = {.kind = GS_CALL_ALL_TO_ALL,
@@ -326,7 +382,10 @@ static gradsync_status all_to_all(const gradsync_group *group, const gs_all_to_a
     gs_logged_call logged;
     GS_TRY(gs_operation_issue(group, call, &logged));
     GS_TRY(compare_counts(gs_control_of(group), runs));
-    return gs_backend_of(group)->ops->all_to_all(gs_backend_of(group), &logged, runs, stream);
+    gs_backend *backend = gs_backend_of(group);
+    gs_write_begin(group,
+                   (gs_write){.call = "all_to_all", .data = runs->receive, .bytes = received});
+    return gs_write_end(group, NULL, backend->ops->all_to_all(backend, &logged, runs, stream));
 }
 
 gradsync_status gradsync_all_to_all(gradsync_group *group, const void *send,

@@ -219,6 +219,17 @@ static gradsync_status join_members(const gs_settings *settings, const gs_rendez
     return gs_group_create(settings, control, group);
 }
 
+/* A single rank cannot recover, but it too may replace one that had trained. */
+static gradsync_status track_training_state(gradsync_group *group) {
+    const gs_elastic *elastic = group->elastic;
+    if (elastic && !elastic->place.is_member)
+        return gs_training_state_create(GS_STATE_ELSEWHERE, &group->training_state);
+    bool is_restart = elastic ? elastic->place.is_restart : gs_is_restart();
+    gs_founder_has_joined();
+    return gs_training_state_create(is_restart ? GS_STATE_LOST : GS_STATE_OF_FOUNDER,
+                                    &group->training_state);
+}
+
 static gradsync_status join(gs_settings *settings, const gs_rendezvous *rendezvous,
                             gradsync_group **group) {
     if (rendezvous->size > 1 && settings->config.min_workers > rendezvous->size)
@@ -236,14 +247,17 @@ static gradsync_status join(gs_settings *settings, const gs_rendezvous *rendezvo
                    ? status
                    : probe_result(settings);
     }
-    if (elastic ? elastic->place.is_member : settings->config.min_workers > 0)
-        gs_founder_has_joined();
     if (elastic) {
         elastic->group = *group;
         // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): joining has succeeded
         elastic->group->elastic = elastic;
     }
-    return GRADSYNC_OK;
+    status = settings->config.min_workers > 0 ? track_training_state(*group) : GRADSYNC_OK;
+    if (status != GRADSYNC_OK) {
+        gradsync_group_destroy(*group);
+        *group = NULL;
+    }
+    return status;
 }
 
 gradsync_status gradsync_group_from_env(const gradsync_group_config *config,
@@ -312,7 +326,7 @@ void gradsync_group_leave(gradsync_group *group) {
     /* The other ranks may be waiting for the rest of its buckets. */
     if (group->open_operation && group->open_operation->exchanger && gs_communicates(group) &&
         gs_group_check(group) == GRADSYNC_OK)
-        gradsync_group_abort(group, "it left in the middle of a step");
+        gs_group_abandon_step(group, "it left in the middle of a step");
     (void)gs_group_return(group, gs_group_wait(group), GS_NO_STREAM);
     leave(group);
 }
@@ -323,6 +337,7 @@ void gradsync_group_destroy(gradsync_group *group) {
     while (group->reducers || group->model_reducers)
         group->detach_reducer(group->reducers ? group->reducers : group->model_reducers);
     (void)gs_group_return(group, gs_group_wait(group), GS_NO_STREAM);
+    gs_training_state_release(group);
     gs_allocations_free(group);
     leave(group);
     if (group->siblings) {

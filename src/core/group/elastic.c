@@ -8,24 +8,53 @@
 /* All members have just answered when they connect. One that has died since is found by this limit,
  * which grows with the group. */
 static const double connecting_s = 3, connecting_per_rank_s = 0.02, first_connecting_s = 30;
+/* With the election's own wait for a silent rank, this keeps its cost below 30 s. */
+static const double silence_s = 20;
+
+/* ---- Letting newcomers in -------------------------------------------------------------------- */
+
+/* One or two queries may well come between an exchange and its update. */
+enum {
+    POLLS_OF_A_LOOP = 3
+};
 
 static void announce(void *context, const gs_node *newcomer) {
-    const gradsync_group *group = ((gs_elastic *)context)->group;
-    gs_control_fail(gs_group_hold_control(group), GRADSYNC_ERR_JOINED,
-                    "process %d, started as rank %d, is waiting to join; call "
-                    "gradsync_group_recover",
-                    newcomer->pid, newcomer->seat);
-    gs_group_release_control(group);
+    ((gs_elastic *)context)->admission.newcomer =
+        (uint64_t)newcomer->pid << 32 | (uint32_t)newcomer->seat;
 }
+
+gradsync_status gs_admit_newcomer(const gradsync_group *group) {
+    if (!gs_newcomer_waits(group))
+        return GRADSYNC_OK;
+    uint64_t newcomer = atomic_exchange(&group->elastic->admission.newcomer, 0);
+    GS_TRY(gs_control_propagate(gs_control_of(group), gs_group_wait(group)));
+    return gs_control_fail(gs_control_of(group), GRADSYNC_ERR_JOINED,
+                           "process %d, started as rank %d, is waiting to join; call "
+                           "gradsync_group_recover",
+                           (int)(newcomer >> 32), (int)(uint32_t)newcomer);
+}
+
+gradsync_status gs_admit_newcomer_if_polling(const gradsync_group *group) {
+    if (!gs_newcomer_waits(group))
+        return GRADSYNC_OK;
+    gs_admission *admission = &group->elastic->admission;
+    if (!pthread_equal(admission->caller, pthread_self()) || group->open_operation ||
+        ++admission->polls < POLLS_OF_A_LOOP || gs_group_check_not_captured(group) != GRADSYNC_OK)
+        return GRADSYNC_OK;
+    return gs_admit_newcomer(group);
+}
+
+/* ---- Generations ----------------------------------------------------------------------------- */
 
 static gradsync_status connect_members(const gs_place *place, double limit_s, double timeout_s,
                                        gs_interrupt *interrupt, gs_control **control) {
     limit_s += connecting_per_rank_s * place->rendezvous.size;
     gradsync_status status =
         gs_control_join(&place->rendezvous, fmin(limit_s, timeout_s), interrupt, control);
-    if (status == GRADSYNC_OK)
-        gs_control_set_timeout(*control, timeout_s);
-    return status;
+    GS_TRY(status);
+    gs_control_set_timeout(*control, timeout_s);
+    gs_control_outlive_ranks(*control, silence_s);
+    return GRADSYNC_OK;
 }
 
 gradsync_status gs_elastic_join(const gs_settings *settings, const gs_rendezvous *rendezvous,
@@ -38,7 +67,7 @@ gradsync_status gs_elastic_join(const gs_settings *settings, const gs_rendezvous
     GS_TRY(gs_agent_open(rendezvous, settings->config.min_workers,
                          (gs_agent_owner){elastic, announce}, &elastic->agent));
     GS_TRY(gs_agent_find_job(elastic->agent, wait, &elastic->place));
-    elastic->has_consistent_state = elastic->place.is_member;
+    elastic->own.is_consistent = elastic->place.is_member;
     return connect_members(&elastic->place, first_connecting_s, wait.timeout_s, wait.interrupt,
                            control);
 }
@@ -93,6 +122,10 @@ gradsync_status gs_elastic_enter(gradsync_group *group, const gs_place *place,
     gs_settings settings = elastic->settings;
     settings.same_device_as = gs_backend_of(group);
     GS_TRY(gs_generation_open(&settings, control, &group->interrupt, &next));
+    /* Parts that a newcomer has split off its group of one must not train on alone. */
+    if (gs_control_has_family(gs_control_of(group)))
+        (void)gs_control_fail(gs_control_of(group), GRADSYNC_ERR_JOINED,
+                              "this rank has joined the running job; split its group again");
     elastic->place = *place;
     group->splits = 0;
     *old = atomic_exchange(&group->generation, next);

@@ -26,7 +26,9 @@ int gradsync_device(const gradsync_group *group) {
 }
 
 gradsync_status gradsync_set_timeout(gradsync_group *group, double timeout_s) {
-    GS_TRY(gs_group_check(group));
+    /* With min_workers a failed group takes one too, for its recovery. */
+    if (!group || !group->elastic)
+        GS_TRY(gs_group_check(group));
     if (!(timeout_s > 0))
         return gs_error(GRADSYNC_ERR_ARGUMENT, "timeout_s is %g; it must be positive or INFINITY",
                         timeout_s);
@@ -78,9 +80,23 @@ gradsync_status gs_group_return(const gradsync_group *group, gradsync_status sta
     if (!gs_is_failure(status))
         return status;
     (void)gs_control_propagate(gs_control_of(group), status);
+    /* The others need not wait while this rank winds up. */
+    if (group->elastic && group->interrupt.was_requested)
+        gs_agent_resign(group->elastic->agent);
     if (stream != GS_NO_STREAM && !gs_control_is_forked_copy(gs_control_of(group)))
         gs_backend_of(group)->ops->drain(gs_backend_of(group), stream);
     return gs_group_check(group);
+}
+
+void gs_group_abandon_step(gradsync_group *group, const char *reason) {
+    if (!group->training_state) {
+        gradsync_group_abort(group, reason);
+        return;
+    }
+    if (group->elastic)
+        gs_elastic_record_abort(group->elastic, reason);
+    (void)gs_control_fail(gs_control_of(group), GRADSYNC_ERR_PEER, "rank %d leaves the job: %s",
+                          gs_own_job_rank(gs_control_of(group)), reason);
 }
 
 gradsync_status gs_group_wait(const gradsync_group *group) {
@@ -97,7 +113,7 @@ gradsync_status gradsync_group_status(const gradsync_group *group) {
         return gs_group_check(group);
     gradsync_status status = gs_control_status(gs_group_hold_control(group));
     gs_group_release_control(group);
-    return status;
+    return status == GRADSYNC_OK ? gs_admit_newcomer_if_polling(group) : status;
 }
 
 void gradsync_group_abort(gradsync_group *group, const char *reason) {
@@ -128,6 +144,11 @@ gradsync_status gs_operation_issue(const gradsync_group *group, gs_call call,
                                    gs_logged_call *logged) {
     const gs_operation *open = group->open_operation;
     call.after_buckets = open ? open->sent_buckets : 0;
+    if (gs_newcomer_waits(group) && call.kind != GS_CALL_BARRIER)
+        group->elastic->admission.polls = 0;
+    if (group->elastic)
+        atomic_store_explicit(&group->elastic->admission.caller, pthread_self(),
+                              memory_order_relaxed);
     /* The call is logged first, so that a difference is found even if the flush waits for ever. */
     uint64_t hash = gs_control_enter(gs_control_of(group), &call);
     gs_control_take_turns(gs_control_of(group), 1);

@@ -6,6 +6,7 @@
 #include "control/control.h"
 #include "membership/membership.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 
 /* ---- Settings -------------------------------------------------------------------------------- */
@@ -58,7 +59,8 @@ struct gradsync_group {
     _Atomic(gs_generation *) generation;
     atomic_int control_holders; /* other threads that may be using the generation's control */
     struct gs_elastic *elastic; /* NULL without min_workers */
-    gradsync_reducer *reducers; /* a list, in the order of their creation */
+    struct gs_training_state *training_state; /* NULL without min_workers */
+    gradsync_reducer *reducers;               /* a list, in the order of their creation */
     gradsync_reducer
         *model_reducers; /* a list of those that have this group as their model_group */
     void (*detach_reducer)(gradsync_reducer *reducer); /* takes one of either list off both */
@@ -132,8 +134,74 @@ static inline gradsync_status gs_group_check_not_captured(const gradsync_group *
     return gs_backend_of(group)->ops->check_not_captured(gs_backend_of(group));
 }
 
+/* Fails a group whose other ranks wait for the rest of this one's step. With min_workers they can
+ * recover from that. */
+void gs_group_abandon_step(gradsync_group *group, const char *reason);
+
 /* Blocks until this rank's queued work is done, or the group fails. */
 gradsync_status gs_group_wait(const gradsync_group *group);
+
+/* ---- The training state ---------------------------------------------------------------------- */
+
+/* What a process knows about its copy of the training state. A group shares it with its parts. */
+
+typedef enum gs_state_kind {
+    GS_STATE_OF_JOB,      /* a recovery has given it the job's */
+    GS_STATE_OF_FOUNDER,  /* the job began with it, and only rank 0's counts */
+    GS_STATE_ELSEWHERE, /* it is a newcomer, and has not joined yet */
+    GS_STATE_LOST   /* all ranks are replacements */
+} gs_state_kind;
+
+#define GS_RESTART_ADVICE                                                                          \
+    "every rank that had the training state is lost, and these ranks replace them; load a "        \
+    "checkpoint first, or call gradsync_group_mark_restored if the program has restored its "      \
+    "state by other means"
+
+/* Memory that a call writes, and that holds anything unless the call completes. */
+typedef struct gs_write {
+    const char *call;
+    const gradsync_reducer *reducer; /* all of its tensors; or NULL, and then these bytes */
+    const void *data;
+    size_t bytes;
+    bool is_sum; /* a plain collective's, which may be of gradients */
+    /* The log sets the rest. */
+    const gradsync_group *group; /* NULL once it is destroyed */
+    uint64_t transfers;          /* it is complete once the group has completed this many */
+    bool is_open;
+} gs_write;
+
+typedef struct gs_training_state {
+    gs_state_kind kind;
+    bool load_has_failed;
+    bool has_verdict, has_waited; /* the program has shown that it can guard its update so */
+    int groups;
+    gs_write *writes; /* a log of those that may be incomplete */
+    size_t count, capacity;
+} gs_training_state;
+
+gradsync_status gs_training_state_create(gs_state_kind kind, gs_training_state **state);
+void gs_training_state_share(const gradsync_group *parent, gradsync_group *part);
+/* Before the group's backend is closed. */
+void gs_training_state_release(gradsync_group *group);
+
+/* Refuses `call`, a step or a save, in a replacement that has no state yet. */
+gradsync_status gs_group_check_has_state(const gradsync_group *group, const char *call);
+/* Records how a load has ended, and returns its status. The group may be NULL. */
+gradsync_status gs_group_note_load(const gradsync_group *group, gradsync_status status);
+
+static inline void gs_group_note_wait(const gradsync_group *group) {
+    if (group->training_state)
+        group->training_state->has_waited = true;
+}
+
+/* These two surround the queueing of a write, whose status the second returns. */
+void gs_write_begin(const gradsync_group *group, gs_write write);
+gradsync_status gs_write_end(const gradsync_group *group, const gradsync_reducer *reducer,
+                             gradsync_status status);
+/* Logs a write that will never complete. A gather that fails before it begins is one, since the
+ * program has updated only its own shard. */
+void gs_write_abandon(const gradsync_group *group, gs_write write);
+void gs_writes_drop_complete(gs_training_state *state);
 
 /* ---- Elastic groups -------------------------------------------------------------------------- */
 
@@ -145,14 +213,39 @@ typedef enum gs_abort_stage {
     GS_ABORT_RECORDED
 } gs_abort_stage;
 
+/* The job as its last recovery left it. It is the same on all ranks that have the state. */
+typedef struct gs_job_history {
+    uint64_t lost, joined;       /* totals */
+    uint64_t progress;           /* changes with every step */
+    uint64_t recoveries_in_vain; /* since then */
+} gs_job_history;
+
+/* What one rank brings to a recovery, beside its tensors and counters. */
+typedef struct gs_replica_status {
+    bool is_consistent; /* its tensors and counters are those of one moment between updates */
+    char cause[160];    /* why not, if it once was; or empty */
+    bool is_in_vain;    /* the failure has neither lost a rank nor brought one */
+    gs_job_history history;
+} gs_replica_status;
+
+/* Rank 0 tells the others of a newcomer by failing the group, which it puts off until that cuts no
+ * update short. */
+typedef struct gs_admission {
+    _Atomic uint64_t newcomer; /* its seat, and its process id in the upper half; 0 for none */
+    _Atomic pthread_t caller;  /* the thread that made the group's last call */
+    atomic_int polls;          /* that thread's queries since its last transfer */
+    const gradsync_reducer *first_reducer; /* the one whose step opens an iteration of training */
+    uint64_t iterations;
+} gs_admission;
+
 typedef struct gs_elastic {
     gradsync_group *group;
     gs_agent *agent;
     gs_settings settings;
     int seats;
-    gs_place place;            /* in the present generation */
-    bool has_consistent_state; /* false for a newcomer, and while tensors are being overwritten */
-    uint64_t lost, joined;     /* the place's totals when a recovery last succeeded */
+    gs_place place; /* in the present generation */
+    gs_replica_status own;
+    gs_admission admission;
     /* An abort that meets a generation which has failed already must end the recovery instead. */
     _Atomic gs_abort_stage abort_stage;
     char abort_reason[512];
@@ -169,6 +262,16 @@ void gs_elastic_leave(gs_elastic *elastic);
 gradsync_status gs_elastic_regroup(gradsync_group *group, gs_place *place);
 /* Collective. Opens that generation, and puts it in the group. The caller closes the old one. */
 gradsync_status gs_elastic_enter(gradsync_group *group, const gs_place *place, gs_generation **old);
+
+static inline bool gs_newcomer_waits(const gradsync_group *group) {
+    return group->elastic && group->elastic->admission.newcomer != 0;
+}
+
+/* Call it between two updates. If a newcomer waits, it completes the queued work and gives JOINED.
+ */
+gradsync_status gs_admit_newcomer(const gradsync_group *group);
+/* The same for a call that only asks or meets, once the program seems to be waiting in a loop. */
+gradsync_status gs_admit_newcomer_if_polling(const gradsync_group *group);
 
 /* Safe in a signal handler. */
 void gs_elastic_record_abort(gs_elastic *elastic, const char *reason);
@@ -216,6 +319,11 @@ gradsync_status gs_operation_check_capture(const gradsync_group *group, const ch
  */
 gradsync_status gs_operation_issue(const gradsync_group *group, gs_call call,
                                    gs_logged_call *logged);
+
+/* The root's side of a gradsync_broadcast() of U8, which even a failure leaves as it is. On a GPU
+ * it takes at most GS_SCRATCH_BYTES, and no allocated memory. */
+gradsync_status gs_broadcast_as_root(gradsync_group *group, const void *data, size_t bytes,
+                                     gradsync_stream stream);
 
 /* ---- Comparing the ranks --------------------------------------------------------------------- */
 

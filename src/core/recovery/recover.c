@@ -92,7 +92,9 @@ static gradsync_status compare_descriptions(gs_control *control, const char *tex
  * few times before it takes itself for the cause. */
 enum {
     MAX_ATTEMPTS = 32,
-    MAX_OWN_FAILURES = 3
+    MAX_OWN_FAILURES = 3,
+    /* A failure that comes back at the same step, such as a slow rank's, is the program's. */
+    MAX_RECOVERIES_IN_VAIN = 4
 };
 
 typedef struct recovering {
@@ -102,8 +104,10 @@ typedef struct recovering {
     gs_tensor_list tensors;
     char *description;
     gs_replicas replicas;
-    gs_replica_status replica_status;
-    bool is_final; /* the attempt's failure cannot be mended by another */
+    gs_state_ranges ranges;
+    gs_replica_status *replica_status;
+    gs_failure failure; /* the group's latest */
+    bool is_final;      /* the attempt's failure cannot be mended by another */
 } recovering;
 
 static bool is_programs_doing(gradsync_status status) {
@@ -129,6 +133,8 @@ static gradsync_status prepare(recovering *state, const gradsync_tensor *tensors
                                                   "recover the whole job's group, and split again");
     if (group->open_operation && gs_group_check(group) == GRADSYNC_OK)
         return gs_group_check_between_steps(group, "recover");
+    if (group->training_state && group->training_state->kind == GS_STATE_LOST)
+        return gs_error(GRADSYNC_ERR_PEER, GS_RESTART_ADVICE);
     GS_TRY(gs_group_is_capturing(group, state->stream, &captured));
     if (captured)
         return gs_error(GRADSYNC_ERR_UNSUPPORTED,
@@ -141,6 +147,9 @@ static gradsync_status prepare(recovering *state, const gradsync_tensor *tensors
     GS_TRY(gs_replicas_list(group, &state->tensors, &state->replicas));
     if (!state->elastic)
         return GRADSYNC_OK;
+    GS_TRY(gs_state_ranges_list(&state->tensors, &state->ranges));
+    GS_FOR_COMMITTED(reducer, group)
+    reducer->is_named_as_state = gs_state_ranges_find(&state->ranges, reducer) != NULL;
     char *copy = strdup(state->description);
     if (!copy)
         return gs_out_of_memory("the description of the tensors");
@@ -158,7 +167,10 @@ static gradsync_status come_to_rest(recovering *state) {
     if (status != GRADSYNC_OK &&
         (!state->elastic || !gs_is_failure(status) || is_programs_doing(status)))
         return status;
+    if (state->elastic)
+        gs_wholeness_check(state->group, &state->ranges);
     if (status != GRADSYNC_OK) {
+        state->failure = gs_failure_of(status, "%s", gradsync_last_error());
         gs_interrupt interrupt = gs_elastic_interrupt(state->elastic);
         gs_wait wait = gs_wait_start(gs_control_timeout(backend->control), &interrupt);
         GS_TRY(backend->ops->await_idle(backend, wait, state->stream));
@@ -175,9 +187,13 @@ static gradsync_status change_generation(recovering *state) {
     state->is_final = false;
     /* What an excluded process holds is from a course of training that the job has left. */
     if (place.incarnation != state->elastic->place.incarnation) {
-        state->replica_status.is_consistent = false;
+        state->replica_status->is_consistent = false;
         gs_replicas_drop_backups(&state->replicas);
     }
+    const gs_job_history *history = &state->replica_status->history;
+    state->replica_status->is_in_vain = state->failure.status != GRADSYNC_ERR_JOINED &&
+                                        place.lost == history->lost &&
+                                        place.joined == history->joined;
     GS_TRY(gs_elastic_enter(state->group, &place, &old));
     gs_reducers_move(state->group);
     gs_generation_close(old);
@@ -195,7 +211,7 @@ static gradsync_status resync_ranks(recovering *state, bool has_new_members) {
     GS_TRY(compare_descriptions(control, state->description));
     if (has_new_members)
         GS_TRY(gs_allocations_attach(group));
-    GS_TRY(gs_resync_ranks(group, &state->replicas, &state->replica_status, &state->is_final,
+    GS_TRY(gs_resync_ranks(group, &state->replicas, state->replica_status, &state->is_final,
                            state->stream));
     GS_TRY(gs_group_wait(group));
     return gs_control_barrier(control);
@@ -212,6 +228,9 @@ static gradsync_status attempt(recovering *state) {
     state->is_final = !state->elastic;
     /* A refusal here, such as of an unbound tensor, would leave the other ranks waiting. */
     gradsync_status status = resync_ranks(state, regroups);
+    /* The replica status covers what the recovery itself has written. */
+    if (state->elastic)
+        group->training_state->count = 0;
     if (status != GRADSYNC_OK && !gs_is_failure(status))
         status = GRADSYNC_ERR_ABORTED;
     return gs_group_return(group, status, state->stream);
@@ -245,21 +264,36 @@ static gradsync_status give_up(const recovering *state, gradsync_status status) 
     return gs_error(status, "%s", message);
 }
 
+/* The abort makes a further call fail at once, which a TIMEOUT alone would not. */
+static gradsync_status end_job(const recovering *state) {
+    gs_failure failure = gs_failure_of(
+        state->failure.status ? state->failure.status : GRADSYNC_ERR_TIMEOUT,
+        "the job has failed %d times without a step between, and so ends; the last time: %s",
+        MAX_RECOVERIES_IN_VAIN, state->failure.message.text);
+    gradsync_group_abort(state->group, failure.message.text);
+    gs_agent_resign(state->elastic->agent);
+    return gs_error(failure.status, "%s", failure.message.text);
+}
+
 static gradsync_status recover_job(recovering *state, gradsync_recovery *report) {
     gs_elastic *elastic = state->elastic;
-    state->replica_status =
-        (gs_replica_status){elastic->has_consistent_state, elastic->lost, elastic->joined};
+    gs_job_history *history = &elastic->own.history;
     gs_agent_take_newcomers(elastic->agent, false);
+    (void)gs_admit_newcomer(state->group);
     gradsync_status status = repeat_attempts(state);
-    elastic->has_consistent_state = state->replica_status.is_consistent;
     if (status != GRADSYNC_OK)
         return give_up(state, status);
-    *report =
-        (gradsync_recovery){.generation = elastic->place.changes,
-                            .lost = (int)(elastic->place.lost - state->replica_status.lost),
-                            .joined = (int)(elastic->place.joined - state->replica_status.joined)};
-    elastic->lost = elastic->place.lost;
-    elastic->joined = elastic->place.joined;
+    if (history->recoveries_in_vain >= MAX_RECOVERIES_IN_VAIN)
+        return end_job(state);
+    *report = (gradsync_recovery){.generation = elastic->place.changes,
+                                  .lost = (int)(elastic->place.lost - history->lost),
+                                  .joined = (int)(elastic->place.joined - history->joined)};
+    history->lost = elastic->place.lost;
+    history->joined = elastic->place.joined;
+    state->group->training_state->kind = GS_STATE_OF_JOB;
+    elastic->admission.newcomer = 0;
+    elastic->admission.polls = 0;
+    elastic->admission.first_reducer = NULL;
     gs_agent_take_newcomers(elastic->agent, true);
     gs_replacement_has_joined();
     gs_log(GS_LOG_INFO, gs_rank_info_of(state->group)->rank,
@@ -275,10 +309,11 @@ gradsync_status gradsync_group_recover(gradsync_group *group, const gradsync_ten
         return gs_group_check(group);
     if (recovery)
         GS_TRY(gs_check_output("gradsync_recovery", recovery));
+    gs_replica_status whole = {.is_consistent = true};
     recovering state = {.group = group,
                         .elastic = group->elastic,
                         .stream = stream,
-                        .replica_status.is_consistent = true};
+                        .replica_status = group->elastic ? &group->elastic->own : &whole};
     gradsync_recovery report = {0};
     gradsync_status status =
         gs_group_return(group, prepare(&state, tensors, num_tensors), GS_NO_STREAM);
@@ -288,6 +323,7 @@ gradsync_status gradsync_group_recover(gradsync_group *group, const gradsync_ten
         gs_write_output(recovery, &report, sizeof report);
     gs_replicas_free(&state.replicas);
     gs_tensor_list_free(&state.tensors);
+    free(state.ranges.of);
     free(state.description);
     return status;
 }

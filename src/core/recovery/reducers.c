@@ -8,7 +8,7 @@
  * the order of its buckets. */
 typedef struct counters {
     gs_sync_state state;
-    uint64_t number;
+    uint64_t number, holds_state;
 } counters;
 
 static size_t order_bytes(const gradsync_reducer *reducer) {
@@ -33,6 +33,9 @@ static void rewind_counters(gradsync_reducer *reducer) {
     gs_failed_steps failed = {0};
     if (reducer->exchanger)
         gs_ops(reducer)->take_failed_steps(reducer->exchanger, &failed);
+    gs_wholeness_check_guard(
+        reducer,
+        failed.replays + (failed.has_first ? state->exchanges - failed.before_first.exchanges : 0));
     if (failed.has_first) {
         state->last_sync_step = failed.before_first.last_sync_step;
         state->exchanges = failed.before_first.exchanges;
@@ -63,6 +66,7 @@ void gs_reducers_rewind(gradsync_group *group) {
             reducer->sources[id].flags = 0;
         }
         reducer->last_step = GS_LAST_NO_EXCHANGE;
+        reducer->result_is_due = false;
     }
     group->open_operation = NULL;
 }
@@ -97,7 +101,8 @@ size_t gs_reducers_state_bytes(const gradsync_group *group) {
 void gs_reducers_get_state(const gradsync_group *group, char *state) {
     state = mempcpy(state, &group->commits, sizeof group->commits);
     GS_FOR_COMMITTED(reducer, group) {
-        state = mempcpy(state, &(counters){reducer->state, reducer->number}, sizeof(counters));
+        counters own = {reducer->state, reducer->number, reducer->is_named_as_state};
+        state = mempcpy(state, &own, sizeof own);
         if (order_bytes(reducer) > 0)
             state = mempcpy(state, reducer->plan.members, order_bytes(reducer));
     }
@@ -111,6 +116,7 @@ void gs_reducers_set_counters(gradsync_group *group, const char *state) {
         memcpy(&given, state, sizeof given);
         reducer->state = given.state;
         reducer->number = given.number;
+        reducer->layout.holds_state = given.holds_state;
         reducer->result_seen_at = given.state.exchanges;
         state += sizeof given + order_bytes(reducer);
     }

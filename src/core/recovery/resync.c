@@ -117,9 +117,12 @@ static gradsync_status send_pieces(gradsync_group *group, const gs_replica *repl
     for (size_t at = 0; at < bytes; at += piece_bytes) {
         void *piece = spare ? spare : (char *)replica->array.data + at;
         size_t count = gs_min(piece_bytes, bytes - at);
-        GS_TRY(replica->on_host
-                   ? gradsync_broadcast_host(group, piece, count, source)
-                   : gradsync_broadcast(group, piece, count, GRADSYNC_U8, source, stream));
+        if (replica->on_host)
+            GS_TRY(gradsync_broadcast_host(group, piece, count, source));
+        else if (gs_rank_info_of(group)->rank == source)
+            GS_TRY(gs_broadcast_as_root(group, piece, count, stream));
+        else
+            GS_TRY(gradsync_broadcast(group, piece, count, GRADSYNC_U8, source, stream));
     }
     return GRADSYNC_OK;
 }
@@ -150,9 +153,10 @@ static gradsync_status send_through_host(gradsync_group *group, const gs_array *
 static gradsync_status replica_send(gradsync_group *group, const gs_replica *replica, int source,
                                     bool need, bool all_need, gradsync_stream stream) {
     gs_backend *backend = gs_backend_of(group);
-    size_t piece_bytes = all_need ? bytes_of(&replica->array) : GS_SCRATCH_BYTES;
+    bool needs_scratch = !all_need || (backend->ops->has_streams && !replica->on_host);
+    size_t piece_bytes = needs_scratch ? GS_SCRATCH_BYTES : bytes_of(&replica->array);
     void *spare = NULL;
-    if (!replica->on_host && !all_need && gs_allocation_at(group, replica->array.data))
+    if (!replica->on_host && needs_scratch && gs_allocation_at(group, replica->array.data))
         return send_through_host(group, &replica->array, source, need, stream);
     if (need || gs_rank_info_of(group)->rank == source)
         return send_pieces(group, replica, source, piece_bytes, NULL, stream);
@@ -178,11 +182,12 @@ enum {
 typedef struct claim {
     uint64_t is_consistent;
     gs_progress progress;
+    char cause[sizeof((gs_replica_status){0}.cause)];
 } claim;
 
 /* The source's message. The reducers' state follows the checksums. */
 typedef struct offer {
-    uint64_t lost, joined;
+    gs_job_history history;
     uint64_t checksums[];
 } offer;
 
@@ -214,7 +219,8 @@ static bool is_ahead(const claim *a, const claim *b) {
 
 static gradsync_status choose_source(resync *state) {
     gs_control *control = gs_control_of(state->group);
-    claim own = {state->replica_status->is_consistent, gs_reducers_progress(state->group)};
+    claim own = {state->replica_status->is_consistent, gs_reducers_progress(state->group), ""};
+    memcpy(own.cause, state->replica_status->cause, sizeof own.cause);
     GS_TRY(gs_control_gather(control, &own, sizeof own, state->rank == 0 ? state->claims : NULL));
     state->source = -1;
     for (int rank = 0; state->rank == 0 && rank < state->ranks; rank++)
@@ -222,6 +228,34 @@ static gradsync_status choose_source(resync *state) {
             (state->source < 0 || is_ahead(&state->claims[rank], &state->claims[state->source])))
             state->source = rank;
     return gs_control_broadcast(control, &state->source, sizeof state->source);
+}
+
+/* Collective. Any rank's cause will do, since a newcomer has none. */
+static gradsync_status explain_lack_of_source(const resync *state) {
+    claim told = {0};
+    for (int rank = 0; state->rank == 0 && rank < state->ranks && !*told.cause; rank++)
+        told = state->claims[rank];
+    GS_TRY(gs_control_broadcast(gs_control_of(state->group), &told, sizeof told));
+    if (!*told.cause)
+        return gs_error(GRADSYNC_ERR_PEER, "every rank that had the training state is lost; start "
+                                           "again from a checkpoint");
+    return gs_error(GRADSYNC_ERR_PEER,
+                    "no rank that is left has the whole training state, so start again from a "
+                    "checkpoint: %s",
+                    told.cause);
+}
+
+/* Without a reducer to count steps, only the tensors show that the job has got further. */
+static gs_job_history history_to_offer(const resync *state) {
+    gs_job_history history = state->replica_status->history;
+    uint64_t progress = gs_reducers_progress(state->group).exchanges;
+    for (size_t index = 0; !state->group->reducers && index < state->replicas->count; index++)
+        progress = gs_mix(progress, state->own[index]);
+    if (progress != history.progress)
+        history.recoveries_in_vain = 0;
+    history.recoveries_in_vain += state->replica_status->is_in_vain;
+    history.progress = progress;
+    return history;
 }
 
 static char *reducers_state(const resync *state) {
@@ -241,7 +275,7 @@ static gradsync_status compare_with_source(resync *state) {
     size_t count = state->replicas->count;
     GS_TRY(replicas_checksums(state->group, state->replicas, state->own));
     if (state->rank == state->source) {
-        *state->offer = (offer){state->replica_status->lost, state->replica_status->joined};
+        *state->offer = (offer){history_to_offer(state)};
         memcpy(state->offer->checksums, state->own, count * sizeof *state->own);
         gs_reducers_get_state(state->group, reducers_state(state));
     }
@@ -301,13 +335,13 @@ static gradsync_status resync_ranks(resync *state, bool *is_hopeless) {
     GS_TRY(choose_source(state));
     *is_hopeless = state->source < 0;
     if (*is_hopeless)
-        return gs_error(GRADSYNC_ERR_PEER, "every rank that had the training state is lost; start "
-                                           "again from a checkpoint");
+        return explain_lack_of_source(state);
     GS_TRY(compare_with_source(state));
     GS_TRY(send_what_differs(state));
     gs_replicas_drop_backups(state->replicas);
     gs_reducers_set_counters(state->group, reducers_state(state));
-    *state->replica_status = (gs_replica_status){true, state->offer->lost, state->offer->joined};
+    *state->replica_status =
+        (gs_replica_status){.is_consistent = true, .history = state->offer->history};
     return gs_reducers_restart(state->group, reducers_state(state), state->stream);
 }
 

@@ -21,7 +21,9 @@ static gradsync_status start_gather(gradsync_reducer *reducer, size_t first_id, 
     gs_logged_call entry;
     GS_TRY(gs_reducer_prepare(reducer));
     GS_TRY(gs_operation_issue(reducer->group, call, &entry));
-    return ops->distribute(reducer->exchanger, &entry, stream);
+    gs_write_begin(reducer->group, (gs_write){.call = "prefetch", .reducer = reducer});
+    return gs_write_end(reducer->group, reducer,
+                        ops->distribute(reducer->exchanger, &entry, stream));
 }
 
 static gradsync_status prefetch(gradsync_reducer *reducer, size_t first_id, size_t count,
@@ -46,7 +48,8 @@ static gradsync_status prefetch(gradsync_reducer *reducer, size_t first_id, size
 
 gradsync_status gradsync_reducer_prefetch(gradsync_reducer *reducer, size_t first_id, size_t count,
                                           gradsync_stream stream) {
-    return gs_reducer_return(reducer, prefetch(reducer, first_id, count, stream), stream);
+    return gs_reducer_return_from_gather(reducer, prefetch(reducer, first_id, count, stream),
+                                         stream);
 }
 
 /* Buckets leave in order, so this is the first unreported tensor of the first that is incomplete.

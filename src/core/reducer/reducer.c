@@ -75,7 +75,29 @@ static void drop_open_step(gradsync_reducer *reducer) {
     /* The other ranks are waiting for the rest of its buckets. */
     if (reducer->step.operation.exchanger && gs_communicates(group) &&
         gs_group_check(group) == GRADSYNC_OK)
-        gradsync_group_abort(group, "a reducer was destroyed in the middle of a step");
+        gs_group_abandon_step(group, "a reducer was destroyed in the middle of a step");
+}
+
+/* The log of writes outlives the reducer, so it takes the tensors' addresses instead. */
+static void hand_over_writes(const gradsync_reducer *reducer) {
+    gs_training_state *state = reducer->group->training_state;
+    const char *call = NULL;
+    if (!state)
+        return;
+    bool has_failed = gs_group_wait(reducer->group) != GRADSYNC_OK;
+    gs_writes_drop_complete(state);
+    size_t kept = 0;
+    for (size_t index = 0; index < state->count; index++)
+        if (state->writes[index].reducer == reducer)
+            call = state->writes[index].call;
+        else
+            state->writes[kept++] = state->writes[index];
+    state->count = kept;
+    for (size_t id = 0; call && has_failed && id < reducer->layout.num_tensors; id++)
+        gs_write_abandon(reducer->group,
+                         (gs_write){.call = call,
+                                    .data = reducer->sources[id].data,
+                                    .bytes = gs_tensor_bytes(&reducer->layout.tensors[id])});
 }
 
 /* Gives up all that depends on the groups. The queries still work afterwards. */
@@ -93,6 +115,9 @@ static void detach(gradsync_reducer *reducer) {
     /* Its queued work may wait for either group, so neither may be left waiting for the other. */
     if (reducer->exchanger && gs_model_group(reducer))
         (void)gs_reducer_return(reducer, gs_reducer_wait(reducer), GS_NO_STREAM);
+    hand_over_writes(reducer);
+    if (reducer->group->elastic && reducer->group->elastic->admission.first_reducer == reducer)
+        reducer->group->elastic->admission.first_reducer = NULL;
     reducer->state = gs_reducer_current_state(reducer);
     reducer->in_graph = false;
     if (reducer->exchanger)

@@ -125,6 +125,7 @@ struct gradsync_reducer {
     bool always_has_work;          /* false for a passthrough */
     bool in_graph;                 /* a step has been captured, and may be replayed at any time */
     bool plan_is_captured;         /* so has a prefetch */
+    bool is_named_as_state;        /* by the recovery under way, on this rank */
     bool was_moved;                /* to a new generation, in which it has not been restarted yet */
     uint64_t number, model_number; /* among the commits of its group, and of its model_group */
     size_t total_bytes;
@@ -149,6 +150,10 @@ struct gradsync_reducer {
     gs_interleaving interleaving;
     gs_last_step last_step;
     uint64_t result_seen_at; /* state.exchanges when a result was last returned */
+    /* With min_workers: the last call was a finish, which had queued this many transfers. */
+    bool result_is_due;
+    uint64_t transfers_at_finish;
+    uint64_t stepped_in; /* the admission's iteration of its last step */
     bool last_skipped;
     bool verdict_is_set;
     gs_profile profile;
@@ -173,6 +178,10 @@ gradsync_status gs_reducer_return(const gradsync_reducer *reducer, gradsync_stat
                                   gradsync_stream stream);
 /* Like gs_group_wait(), for both groups. */
 gradsync_status gs_reducer_wait(const gradsync_reducer *reducer);
+
+/* gs_reducer_return() for a gather, which leaves the tensors incomplete even if it cannot begin. */
+gradsync_status gs_reducer_return_from_gather(const gradsync_reducer *reducer,
+                                              gradsync_status status, gradsync_stream stream);
 
 /* Refuses a reducer that is NULL or detached, and repeats the failure of either of its groups. A
  * call that can fail in no other way needs no gs_reducer_return(). */

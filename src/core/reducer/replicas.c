@@ -19,7 +19,12 @@ static gradsync_status distribute(gradsync_reducer *reducer, gs_call call, grads
     call.flags = captured ? GS_CALL_CAPTURED : 0;
     gs_logged_call entry;
     GS_TRY(gs_operation_issue(group, call, &entry));
-    return gs_ops(reducer)->distribute(reducer->exchanger, &entry, stream);
+    bool may_write_root = gs_ops(reducer)->has_streams && !gs_layout_stages_all(&reducer->layout);
+    if (!gathers && call.root == reducer->layout.rank && !may_write_root)
+        return gs_ops(reducer)->distribute(reducer->exchanger, &entry, stream);
+    gs_write_begin(group, (gs_write){.call = gathers ? "gather" : "broadcast", .reducer = reducer});
+    return gs_write_end(group, reducer,
+                        gs_ops(reducer)->distribute(reducer->exchanger, &entry, stream));
 }
 
 gradsync_status gs_reducer_start_outer(gradsync_reducer *reducer, gradsync_stream stream) {
@@ -55,11 +60,18 @@ gradsync_status gradsync_reducer_broadcast(gradsync_reducer *reducer, int root,
     return gs_reducer_return(reducer, broadcast(reducer, root, stream), stream);
 }
 
+gradsync_status gs_reducer_return_from_gather(const gradsync_reducer *reducer,
+                                              gradsync_status status, gradsync_stream stream) {
+    if (gs_is_failure(status))
+        gs_write_abandon(reducer->group, (gs_write){.call = "gather", .reducer = reducer});
+    return gs_reducer_return(reducer, status, stream);
+}
+
 gradsync_status gradsync_reducer_gather(gradsync_reducer *reducer, gradsync_stream stream) {
     gradsync_status status = gs_reducer_check_between_steps(reducer, "gather");
     if (status == GRADSYNC_OK)
         status = distribute(reducer, (gs_call){.kind = GS_CALL_GATHER}, stream);
-    return gs_reducer_return(reducer, status, stream);
+    return gs_reducer_return_from_gather(reducer, status, stream);
 }
 
 static gradsync_status find_drift(gradsync_reducer *reducer, gs_difference *difference,

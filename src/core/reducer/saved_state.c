@@ -302,5 +302,6 @@ static gradsync_status load(gradsync_reducer *reducer, const void *buffer, size_
 }
 
 gradsync_status gradsync_reducer_load(gradsync_reducer *reducer, const void *buffer, size_t size) {
-    return gs_reducer_return(reducer, load(reducer, buffer, size), GS_NO_STREAM);
+    gradsync_status status = gs_reducer_return(reducer, load(reducer, buffer, size), GS_NO_STREAM);
+    return gs_group_note_load(reducer ? reducer->group : NULL, status);
 }

@@ -207,11 +207,29 @@ static gs_outcome last_outcome(gradsync_reducer *reducer) {
     return outcome;
 }
 
-static gradsync_status await_result(gradsync_reducer *reducer, gradsync_result *result) {
+static gradsync_status await_step(gradsync_reducer *reducer) {
     GS_TRY(gs_reducer_check_committed(reducer, "result"));
-    GS_TRY(gs_check_output("gradsync_result", result));
     GS_TRY(gs_group_check_not_captured(reducer->group));
-    GS_TRY(gs_reducer_wait(reducer));
+    return gs_reducer_wait(reducer);
+}
+
+/* A recovery counts an exchange that was complete before the failure. So the program is still given
+ * its result, and makes the update. */
+static bool completed_before_failure(gradsync_reducer *reducer) {
+    const gs_backend *backend = gs_backend_of(reducer->group);
+    return reducer->result_is_due && !gs_control_is_forked_copy(backend->control) &&
+           backend->ops->count_transfers(backend).completed >= reducer->transfers_at_finish &&
+           last_outcome(reducer).sound;
+}
+
+static gradsync_status await_result(gradsync_reducer *reducer, gradsync_result *result) {
+    GS_TRY(check_query(reducer, "gradsync_result", result));
+    if (reducer->group)
+        gs_group_note_wait(reducer->group);
+    gradsync_status status = gs_reducer_return(reducer, await_step(reducer), GS_NO_STREAM);
+    if (status != GRADSYNC_OK && !(gs_is_failure(status) && completed_before_failure(reducer)))
+        return status;
+    reducer->result_is_due = false;
     if (gs_reducer_current_state(reducer).exchanges > reducer->state.exchanges)
         reducer->last_step = GS_LAST_EXCHANGE;
     gradsync_result known;
@@ -235,6 +253,9 @@ static gradsync_status await_result(gradsync_reducer *reducer, gradsync_result *
     }
     reducer->result_seen_at = gs_reducer_current_state(reducer).exchanges;
     gs_write_output(result, &known, sizeof known);
+    /* Replays open no step. The next call reports the newcomer, after this step's update. */
+    if (reducer->in_graph && !reducer->group->open_operation)
+        (void)gs_admit_newcomer(reducer->group);
     return GRADSYNC_OK;
 }
 
@@ -243,5 +264,9 @@ gradsync_status gradsync_reducer_result(gradsync_reducer *reducer, gradsync_resu
 }
 
 const gradsync_verdict *gradsync_reducer_verdict(const gradsync_reducer *reducer) {
-    return reducer && reducer->committed && reducer->exchanger ? reducer->exchanger->verdict : NULL;
+    if (!reducer || !reducer->committed || !reducer->exchanger)
+        return NULL;
+    if (reducer->group->training_state && reducer->exchanger->verdict)
+        reducer->group->training_state->has_verdict = true;
+    return reducer->exchanger->verdict;
 }

@@ -4,6 +4,8 @@
 
 #include <inttypes.h>
 
+/* ---- What a step does ------------------------------------------------------------------------ */
+
 static bool exchange_is_due(const gradsync_reducer *reducer) {
     const gs_sync_state *state = &reducer->state;
     if (state->choice != GS_EXCHANGE_WHEN_DUE)
@@ -105,6 +107,60 @@ static gradsync_status check_capture(const gradsync_reducer *reducer, gradsync_s
     return GRADSYNC_OK;
 }
 
+/* ---- Recovery -------------------------------------------------------------------------------- */
+
+/* A recovery drops pending steps, so a newcomer waits for the end of the longest period. */
+static bool periods_have_ended(const gradsync_reducer *reducer) {
+    const gradsync_reducer *slowest = reducer;
+    for (const gradsync_reducer *other = reducer->group->reducers; other; other = other->next)
+        if (other->layout.options.sync_every > slowest->layout.options.sync_every)
+            slowest = other;
+    return reducer->state.current_step == reducer->state.last_sync_step &&
+           slowest->state.current_step == slowest->state.last_sync_step;
+}
+
+/* One update may follow the steps of several reducers. It is certainly over when the first of them
+ * steps again, or any of them a second time. */
+static gradsync_status admit_newcomer_before_step(gradsync_reducer *reducer, bool captured) {
+    if (!reducer->group->elastic || reducer->layout.holds_state)
+        return GRADSYNC_OK;
+    gs_admission *admission = &reducer->group->elastic->admission;
+    bool steps_again = reducer->stepped_in == admission->iterations &&
+                       reducer->state.current_step == reducer->state.last_sync_step;
+    if (!admission->first_reducer || steps_again)
+        admission->first_reducer = reducer;
+    if (gs_newcomer_waits(reducer->group))
+        admission->polls = 0;
+    admission->iterations += admission->first_reducer == reducer;
+    reducer->stepped_in = admission->iterations;
+    if (!gs_newcomer_waits(reducer->group) || captured || admission->first_reducer != reducer ||
+        !periods_have_ended(reducer))
+        return GRADSYNC_OK;
+    return gs_admit_newcomer(reducer->group);
+}
+
+/* Over weights, the exchange itself ends the update. */
+static gradsync_status admit_newcomer_after_step(const gradsync_reducer *reducer) {
+    if (!gs_newcomer_waits(reducer->group) || !reducer->layout.holds_state ||
+        reducer->step.captured || !periods_have_ended(reducer))
+        return GRADSYNC_OK;
+    return gs_admit_newcomer(reducer->group);
+}
+
+/* An average that is staged leaves each element old or new, and DiLoCo writes only after deciding.
+ */
+static bool failure_spoils_tensors(const gradsync_reducer *reducer) {
+    const gs_step_args *args = &reducer->step.args;
+    if (!reducer->step.exchanges || gs_layout_is_diloco(&reducer->layout))
+        return false;
+    return !gs_layout_stages_all(&reducer->layout) || args->flow.destination != GS_TO_TENSOR ||
+           !args->params.average || args->params.defer_scale || args->weighted ||
+           args->params.loss_scale != 1 || args->flow.low_rank ||
+           reducer->layout.options.hold_updates;
+}
+
+/* ---- Opening a step -------------------------------------------------------------------------- */
+
 static void open_step(gradsync_reducer *reducer, bool captured) {
     reducer->group->open_operation = &reducer->step.operation;
     reducer->step = (gs_open_step){.exchanges = exchange_is_due(reducer), .captured = captured};
@@ -124,6 +180,7 @@ static gradsync_status admit(gradsync_reducer *reducer, size_t first_id, size_t 
     bool captured;
     if (!gs_step_is_open(reducer))
         GS_TRY(gs_group_check_between_steps(reducer->group, "another reducer's step"));
+    GS_TRY(gs_group_check_has_state(reducer->group, "a step"));
     if (gs_layout_is_diloco(&reducer->layout) && !reducer->state.has_outer_weights)
         return gs_error(GRADSYNC_ERR_ORDER,
                         "with outer_rate, gradsync_reducer_broadcast or gradsync_reducer_load must "
@@ -131,10 +188,14 @@ static gradsync_status admit(gradsync_reducer *reducer, size_t first_id, size_t 
     GS_TRY(gs_reducer_claim(reducer, first_id, count));
     GS_TRY(gs_reducer_claim_shards(reducer, first_id, count));
     GS_TRY(check_capture(reducer, stream, absent, &captured));
-    if (!gs_step_is_open(reducer))
-        open_step(reducer, captured);
+    if (gs_step_is_open(reducer))
+        return GRADSYNC_OK;
+    GS_TRY(admit_newcomer_before_step(reducer, captured));
+    open_step(reducer, captured);
     return GRADSYNC_OK;
 }
+
+/* ---- Reporting tensors ----------------------------------------------------------------------- */
 
 static gradsync_status follow(gradsync_reducer *reducer, gradsync_stream stream) {
     bool reads_tensors = reducer->step.exchanges || reducer->layout.options.hold_updates;
@@ -171,6 +232,8 @@ static gradsync_status send_complete_buckets(gradsync_reducer *reducer, bool fin
     if (!operation->exchanger) {
         GS_TRY(gs_reducer_prepare(reducer));
         operation->exchanger = reducer->exchanger;
+        if (failure_spoils_tensors(reducer))
+            gs_write_begin(reducer->group, (gs_write){.call = "exchange", .reducer = reducer});
         GS_TRY(gs_ops(reducer)->begin(reducer->exchanger, &step->args));
     }
     /* Separate shards free a layer's memory in mid-step, so their buckets cannot be held. */
@@ -205,6 +268,8 @@ static gradsync_status check_unreported(const gradsync_reducer *reducer, size_t 
 
 static gradsync_status report(gradsync_reducer *reducer, size_t first_id, size_t count, bool absent,
                               gradsync_stream stream) {
+    if (reducer)
+        reducer->result_is_due = false;
     GS_TRY(gs_reducer_check_committed(reducer, absent ? "absent" : "ready"));
     if (count == 0 && first_id <= reducer->layout.num_tensors)
         return GRADSYNC_OK;
@@ -229,6 +294,8 @@ gradsync_status gradsync_reducer_absent(gradsync_reducer *reducer, size_t id,
                                         gradsync_stream stream) {
     return gs_reducer_return(reducer, report(reducer, id, 1, true, stream), stream);
 }
+
+/* ---- Finishing ------------------------------------------------------------------------------- */
 
 static gradsync_status finish_exchange(gradsync_reducer *reducer, gradsync_stream stream) {
     const gs_backend_ops *ops = gs_ops(reducer);
@@ -307,6 +374,8 @@ static void close_step(gradsync_reducer *reducer) {
 }
 
 static gradsync_status finish(gradsync_reducer *reducer, gradsync_stream stream) {
+    if (reducer)
+        reducer->result_is_due = false;
     GS_TRY(gs_reducer_check_committed(reducer, "finish"));
     GS_TRY(admit(reducer, 0, reducer->layout.num_tensors, false, stream));
     for (size_t id = 0; id < reducer->layout.num_tensors; id++)
@@ -314,10 +383,18 @@ static gradsync_status finish(gradsync_reducer *reducer, gradsync_stream stream)
             mark_reported(reducer, id, false);
     GS_TRY(reducer->step.exchanges ? finish_exchange(reducer, stream)
                                    : finish_without_exchange(reducer, stream));
+    if (reducer->step.operation.exchanger && failure_spoils_tensors(reducer))
+        (void)gs_write_end(reducer->group, reducer, GRADSYNC_OK);
     close_step(reducer);
     if (reducer->group->profile && reducer->step.operation.exchanger && reducer->step.exchanges &&
         !reducer->step.captured)
-        return gs_profile_add_exchange(&reducer->profile, reducer->group, reducer->exchanger);
+        GS_TRY(gs_profile_add_exchange(&reducer->profile, reducer->group, reducer->exchanger));
+    GS_TRY(admit_newcomer_after_step(reducer));
+    if (reducer->group->elastic && reducer->step.exchanges && !reducer->in_graph) {
+        reducer->result_is_due = true;
+        reducer->transfers_at_finish =
+            gs_ops(reducer)->count_transfers(gs_backend_of(reducer->group)).issued;
+    }
     return GRADSYNC_OK;
 }
 

@@ -127,7 +127,7 @@ typedef struct gs_collective {
     gradsync_dtype dtype;
     gradsync_op op; /* AVERAGE only sums */
     int root;
-    const void *terms; /* the input of a reduction that is not in place, whose result is `data` */
+    const void *terms; /* the input of a call that is not in place, whose result is `data` */
 } gs_collective;
 
 static inline gs_collective gs_summing(void *data, size_t count, gradsync_dtype dtype) {
@@ -205,13 +205,13 @@ typedef struct gs_cuda_family {
 /* One group's place in its family. It starts zeroed. */
 typedef struct gs_cuda_relative {
     gs_cuda_family *family;
-    const gs_streams *streams;
+    gs_streams *streams;
     struct gs_cuda_relative *next;
 } gs_cuda_relative;
 
 /* Joins the parent's family, or with NULL founds one. */
 gradsync_status gs_cuda_family_join(gs_cuda_relative *member, const gs_cuda_relative *parent,
-                                    const gs_streams *streams);
+                                    gs_streams *streams);
 /* The last member frees the family. The GPU must be current. */
 void gs_cuda_family_leave(gs_cuda_relative *member);
 /* Waits a moment for all members' launches to end, and says whether they have. */

@@ -281,7 +281,8 @@ static ncclResult_t issue(const gs_comm *comm, const gs_collective *c) {
     char *data = c->data;
     switch (c->kind) {
     case GS_CALL_BROADCAST:
-        return comm->nccl.ncclBroadcast(data, data, c->count, type, c->root, comm->handle, stream);
+        return comm->nccl.ncclBroadcast(c->terms ? c->terms : data, data, c->count, type, c->root,
+                                        comm->handle, stream);
     case GS_CALL_REDUCE_SCATTER:
         return comm->nccl.ncclReduceScatter(c->terms ? c->terms : data,
                                             c->terms ? data : data + own_part, c->count, type, op,

@@ -13,7 +13,7 @@
 static const double idle_wait_s = 1;
 
 gradsync_status gs_cuda_family_join(gs_cuda_relative *member, const gs_cuda_relative *parent,
-                                    const gs_streams *streams) {
+                                    gs_streams *streams) {
     gs_cuda_family *family = parent ? parent->family : calloc(1, sizeof *family);
     if (!family)
         return gs_out_of_memory("the CUDA backend");
@@ -55,7 +55,7 @@ bool gs_cuda_family_becomes_idle(const gs_cuda_family *family) {
 void gs_cuda_family_publish_failure(gs_cuda_family *family) {
     pthread_mutex_lock(&family->lock);
     for (gs_cuda_relative *member = family->members; member; member = member->next)
-        member->streams->signals->failed = true;
+        gs_streams_fail(member->streams);
     pthread_mutex_unlock(&family->lock);
 }
 

@@ -65,7 +65,7 @@ gradsync_status gs_cuda_load_kernels(gs_cuda_group *group) {
 /* In a group of one this may run in a signal handler, so it takes no lock there. */
 static void publish_failure(void *argument) {
     gs_cuda_group *group = argument;
-    group->streams.signals->failed = true;
+    gs_streams_fail(&group->streams);
     if (gs_control_rank_info(group->base.control)->size > 1)
         gs_cuda_family_publish_failure(group->relative.family);
 }

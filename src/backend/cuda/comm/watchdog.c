@@ -65,7 +65,7 @@ static void *run(void *argument) {
     status = gs_control_propagate(control_of(watchdog),
                                   status == GRADSYNC_OK ? watch(watchdog) : status);
     if (status != GRADSYNC_OK) {
-        comm->streams->signals->failed = true;
+        gs_streams_fail(comm->streams);
         gs_control_await_notified(control_of(watchdog));
     }
     set_flag(watchdog, &watchdog->is_done_with_control);

@@ -129,6 +129,7 @@ typedef struct gs_streams {
     _Atomic uint64_t issued[GS_REPORTING_STREAMS]; /* what signals->arrived will reach */
     pthread_mutex_t count_lock;                    /* guards counted_replays */
     uint64_t counted_replays;
+    _Atomic uint64_t arrived_in_time; /* 1 + the count of arrivals at the failure; 0 before it */
     int open_operations;
     uint64_t closed_operations;
     double drain_deadline;     /* 0 until the first wait after a failure */
@@ -140,6 +141,10 @@ typedef struct gs_streams {
 gradsync_status gs_streams_create(gs_streams *streams, gs_control *control, bool communicates);
 /* Also safe on zeroed streams. */
 void gs_streams_destroy(gs_streams *streams);
+
+/* Tells the kernels of the group's failure. It is safe in a signal handler. */
+void gs_streams_fail(gs_streams *streams);
+gs_transfer_counts gs_streams_count_transfers(const gs_streams *streams);
 
 /* Gives ORDER, with the objection, while a capture holds these streams. */
 gradsync_status gs_streams_check_not_captured(gs_streams *streams, const char *objection);

@@ -235,6 +235,21 @@ static uint64_t count_arrivals(const gs_signals *signals) {
     return signals->arrived[GS_ON_NCCL_STREAM] + signals->arrived[GS_ON_UNFLATTEN_STREAM];
 }
 
+/* No rank aborts NCCL before all have come here, so the transfers that have arrived are sound. */
+void gs_streams_fail(gs_streams *streams) {
+    uint64_t unset = 0;
+    atomic_compare_exchange_strong(&streams->arrived_in_time, &unset,
+                                   1 + count_arrivals(streams->signals));
+    streams->signals->failed = true;
+}
+
+gs_transfer_counts gs_streams_count_transfers(const gs_streams *streams) {
+    uint64_t issued = streams->issued[GS_ON_NCCL_STREAM] + streams->issued[GS_ON_UNFLATTEN_STREAM];
+    uint64_t arrived = count_arrivals(streams->signals), in_time = streams->arrived_in_time;
+    return (gs_transfer_counts){streams->captured ? UINT64_MAX : issued,
+                                in_time ? in_time - 1 : arrived};
+}
+
 gradsync_status gs_streams_keep_waiting(gs_streams *streams, gs_wait_state *waiting) {
     uint64_t progress = count_arrivals(streams->signals) + streams->signals->replays_ended;
     if (progress != waiting->progress)
