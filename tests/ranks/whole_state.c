@@ -236,6 +236,29 @@ RANK_TEST(whole_state, local_sgd_survives_without_an_option, .ranks = {3}, .vari
     CHECK_ALL(weights, 1);
 }
 
+/* The rank is lost before the sixth step's finish, or in the exchange of the eighth. */
+RANK_TEST(whole_state, inner_steps_that_stay_in_the_weights_are_counted, .ranks = {3},
+          .variants = 2, .joins_itself = true) {
+    int steps = me.variant ? 8 : 6;
+    join_recoverably();
+    model weights = MODEL(CONFIG(.sync_every = 4), F32(10));
+    fill_model(weights, 0);
+    OK(recover(weights.tensors[0]));
+    for (int step = 1; step <= steps; step++) {
+        fill_model(weights, step);
+        if (step == steps)
+            lose_during_next_call(0);
+        if (step == 6 && steps == 6)
+            await_loss();
+        (void)gradsync_reducer_finish(weights.reducer, me.stream);
+    }
+    await_loss();
+    OK(recover(weights.tensors[0]));
+    CHECK_ALL(weights.tensors[0], steps);
+    CHECK_EQ(state_of(weights).current_step, steps);
+    CHECK_EQ(state_of(weights).last_sync_step, steps / 4 * 4);
+}
+
 /* ---- Updates --------------------------------------------------------------------------------- */
 
 /* The variants are a plain sum, a reducer, and a reducer whose result is read only at first. */
@@ -427,6 +450,7 @@ RANK_TEST(whole_state, replacements_of_all_ranks_must_load_first, .ranks = {2}, 
           "absent");
     BAD_ORDER(gradsync_reducer_finish(net.reducer, me.stream), "is lost", "load a checkpoint");
     BAD_ORDER(gradsync_checkpoint_save(me.group, PATH, &state, 1, me.stream), "is lost");
+    meet();
     if (me.variant == 0) {
         FAILS(recover(weights), GRADSYNC_ERR_PEER, "is lost", "load a checkpoint");
         return;

@@ -146,10 +146,10 @@ gradsync_status gs_group_wait(const gradsync_group *group);
 /* What a process knows about its copy of the training state. A group shares it with its parts. */
 
 typedef enum gs_state_kind {
-    GS_STATE_OF_JOB,      /* a recovery has given it the job's */
-    GS_STATE_OF_FOUNDER,  /* the job began with it, and only rank 0's counts */
-    GS_STATE_ELSEWHERE, /* it is a newcomer, and has not joined yet */
-    GS_STATE_LOST   /* all ranks are replacements */
+    GS_STATE_OF_JOB,     /* a recovery has given it the job's */
+    GS_STATE_OF_FOUNDER, /* the job began with it, and only rank 0's counts */
+    GS_STATE_ELSEWHERE,  /* it is a newcomer, and has not joined yet */
+    GS_STATE_LOST        /* all ranks are replacements */
 } gs_state_kind;
 
 #define GS_RESTART_ADVICE                                                                          \

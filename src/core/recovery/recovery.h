@@ -71,8 +71,9 @@ static inline gradsync_reducer *gs_first_committed(gradsync_reducer *reducer) {
 
 /* Refuses reducers whose memory or groups depend on who the other ranks are. */
 gradsync_status gs_reducers_check_recoverable(const gradsync_group *group);
-/* With no work queued. Sets each reducer back to its last complete exchange, drops pending updates
- * and any open step, and undoes a commit that failed. */
+/* With no work queued. Sets each reducer back to its last complete exchange, but for the inner
+ * steps of one over weights. Drops pending updates and any open step, and undoes a commit that
+ * failed. */
 void gs_reducers_rewind(gradsync_group *group);
 /* Hands the reducers to the group's new generation, before the old one is closed. */
 void gs_reducers_move(gradsync_group *group);

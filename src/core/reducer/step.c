@@ -140,10 +140,12 @@ static gradsync_status admit_newcomer_before_step(gradsync_reducer *reducer, boo
 }
 
 /* Over weights, the exchange itself ends the update. */
-static gradsync_status admit_newcomer_after_step(const gradsync_reducer *reducer) {
+static gradsync_status admit_newcomer_after_step(gradsync_reducer *reducer) {
     if (!gs_newcomer_waits(reducer->group) || !reducer->layout.holds_state ||
         reducer->step.captured || !periods_have_ended(reducer))
         return GRADSYNC_OK;
+    /* That makes this rank the source, and not one that has begun the next period. */
+    reducer->result_seen_at = reducer->state.exchanges;
     return gs_admit_newcomer(reducer->group);
 }
 
@@ -399,7 +401,11 @@ static gradsync_status finish(gradsync_reducer *reducer, gradsync_stream stream)
 }
 
 gradsync_status gradsync_reducer_finish(gradsync_reducer *reducer, gradsync_stream stream) {
+    uint64_t steps_before = reducer ? reducer->state.current_step : 0;
     gradsync_status status = gs_reducer_return(reducer, finish(reducer, stream), stream);
+    /* The weights have had this step's inner update, whatever has become of the exchange. */
+    if (gs_is_failure(status) && reducer->layout.holds_state)
+        reducer->state.current_step = steps_before + 1;
     if (!gs_is_failure(status) || !reducer->verdict_is_set ||
         gs_control_is_forked_copy(gs_control_of(reducer->group)))
         return status;
