@@ -165,8 +165,11 @@ gradsync_status gs_rendezvous_from_env(gs_rendezvous *rendezvous);
 
 /* The struct has no padding. */
 typedef struct gs_origin {
-    uint64_t launch; /* the name of its `gradsync run`, or 0 */
-    uint32_t is_restart, unused;
+    uint64_t launch;               /* the name of its `gradsync run`, or 0 */
+    uint64_t command, environment; /* digests of what it was started with */
+    int32_t local_rank;            /* under that `gradsync run` */
+    uint16_t is_restart;
+    uint16_t is_declared; /* the user has said that it belongs to the running job */
 } gs_origin;
 
 gs_origin gs_origin_of_process(void);
@@ -175,13 +178,22 @@ gs_origin gs_origin_of_process(void);
 bool gs_is_restart(void);
 
 typedef enum gs_notice_kind {
-    GS_NOTICE_MEMBER /* the rank is in the job */
+    /* From a rank. */
+    GS_NOTICE_MEMBER, /* it is in the job */
+    GS_NOTICE_VIEW, /* it has found the job, or a new generation; what the watcher needs follows */
+    /* From the watcher. */
+    GS_NOTICE_AWAITED,  /* the process is frozen, and the job waits for it */
+    GS_NOTICE_LEFT_OUT, /* the process is frozen, and the job has gone on without it */
+    GS_NOTICE_FINISHED  /* the job has finished on the other machines */
 } gs_notice_kind;
 
 /* A connection to `gradsync run` carries one of these. */
 typedef struct gs_notice {
-    int32_t kind, local_rank;
+    int32_t kind, local_rank, pid;
 } gs_notice;
+
+/* Never blocks. Returns the connection, which the caller closes, or -1. */
+int gs_notice_send(uint64_t launch, gs_notice notice);
 
 /* These never block. The first is for a process that has made a group with min_workers as one of
  * its founders, and the second for one whose recovery has succeeded. */

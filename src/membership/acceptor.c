@@ -115,6 +115,9 @@ enum {
  * the job for ever. */
 static bool record_applicant(gs_agent *agent, const gs_node *process) {
     gs_applicant *applicant = &agent->applicants[process->seat];
+    if (!agent->view->size && applicant->process.incarnation &&
+        applicant->process.token != process->token)
+        agent->displaced = applicant->process;
     applicant->process = *process;
     if (!agent->takes_newcomers || gs_agent_rank(agent) != 0 ||
         gs_view_find_seat(agent->view, process->seat) >= 0)
@@ -130,13 +133,27 @@ static bool record_applicant(gs_agent *agent, const gs_node *process) {
     return true;
 }
 
+/* A second job's ranks may start this far apart, and be replaced when they are turned away. */
+static const double rival_memory_s = 60;
+
+/* A second job has a process for every seat, also for those that are taken. */
+static void note_rival(gs_agent *agent, const gs_paxos_header *request) {
+    const gs_node *process = &request->sender;
+    bool is_of_job = request->flags & GS_APPLIES && request->job == agent->view->job;
+    if (process->seat == agent->self.seat && gs_agent_rank(agent) >= 0 && !is_of_job &&
+        gs_succession_of(process, &agent->self) != GS_SUCCESSOR)
+        agent->rival_until = gs_now() + rival_memory_s;
+}
+
 static gs_paxos_message answer_poll(gs_agent *agent, const gs_paxos_header *request,
                                     bool *announces) {
     const gs_view *view = agent->view;
+    note_rival(agent, request);
     if (view->size &&
         (!request->job || (request->job == view->job && request->generation < view->generation)))
         return reply_with(agent, GS_PAXOS_STATUS, view, gs_view_bytes(view->seats));
     bool applies = request->presence == GS_READY && request->job == view->job &&
+                   (!view->size || request->flags & GS_APPLIES) &&
                    gs_view_find(view, request->sender.incarnation) < 0;
     if (applies && request->description == agent->description_digest)
         *announces = record_applicant(agent, &request->sender);
@@ -151,11 +168,14 @@ static gs_paxos_message dispatch(gs_agent *agent, gs_paxos_message *request, boo
     const gs_view *view = gs_paxos_view(request, agent->rendezvous.size);
     bool fits = header->seats == agent->rendezvous.size &&
                 header->min_workers == agent->min_workers && header->sender.seat >= 0 &&
-                header->sender.seat < header->seats;
+                header->sender.seat < header->seats &&
+                !((header->flags ^ agent->flags) & GS_HAS_WITNESS);
     if (agent->presence == GS_DEAD) {
-        /* The coordinator's ballot is never 0 once it polls all members. */
-        agent->death_was_heard |= header->kind == GS_PAXOS_POLL && header->ballot > 0;
-        pthread_cond_broadcast(&agent->changed);
+        if (agent->flags & GS_HAS_FINISHED && header->job == agent->view->job)
+            return reply_with(agent, GS_PAXOS_STATUS, agent->view,
+                              gs_view_bytes(agent->view->seats));
+    } else if (fits && header->kind == GS_PAXOS_DIED) {
+        agent->applicants[header->sender.seat].dead = header->sender.incarnation;
     } else if (fits && header->kind == GS_PAXOS_POLL) {
         return answer_poll(agent, header, announces);
     } else if (fits && header->kind == GS_PAXOS_RESERVE &&

@@ -11,61 +11,6 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-/* ---- Views ----------------------------------------------------------------------------------- */
-
-void gs_view_copy(gs_view *to, const gs_view *from) {
-    memcpy(to, from, gs_view_bytes(from->seats));
-}
-
-bool gs_view_is_valid(const gs_view *view, size_t bytes, int seats) {
-    if (bytes != gs_view_bytes(seats) || view->seats != seats || view->size < 1 ||
-        view->size > seats)
-        return false;
-    for (int rank = 0; rank < seats; rank++)
-        if (view->members[rank].seat < 0 || view->members[rank].seat >= seats)
-            return false;
-    return true;
-}
-
-int gs_view_find(const gs_view *view, uint64_t incarnation) {
-    for (int rank = 0; rank < view->size; rank++)
-        if (view->members[rank].incarnation == incarnation)
-            return rank;
-    return -1;
-}
-
-int gs_view_find_seat(const gs_view *view, int seat) {
-    for (int rank = 0; rank < view->size; rank++)
-        if (view->members[rank].seat == seat)
-            return rank;
-    return -1;
-}
-
-int gs_view_find_machine(const gs_view *view, uint64_t machine) {
-    for (int rank = 0; rank < view->size; rank++)
-        if (view->members[rank].machine == machine)
-            return rank;
-    return -1;
-}
-
-/* The ready members must outnumber all who might form another side. A member on the machine of a
- * ready one cannot, since it will be fenced; but a few ranks are not to throw out many that are
- * merely stopped. Two equal sides cannot each have heard of a death on the other, so a confirmed
- * death breaks a tie. docs/recovery.md has the argument. */
-bool gs_view_has_quorum(const gs_view *view, const gs_presence *presence, const gs_view *ready) {
-    int elsewhere = 0, stopped = 0;
-    bool death_confirmed = false;
-    for (int rank = 0; rank < view->size; rank++) {
-        if (gs_view_find_machine(ready, view->members[rank].machine) >= 0) {
-            stopped += presence[rank] == GS_SILENT;
-            continue;
-        }
-        elsewhere++;
-        death_confirmed |= presence[rank] == GS_DEAD;
-    }
-    return ready->size + death_confirmed > elsewhere && ready->size >= stopped;
-}
-
 /* ---- The agent ------------------------------------------------------------------------------- */
 
 /* This range is below Linux's ephemeral ports. */
@@ -88,11 +33,13 @@ uint16_t gs_agent_port_of(const gs_agent *agent, int seat) {
 }
 
 gs_paxos_message gs_agent_message(const gs_agent *agent, gs_paxos_kind kind) {
+    uint32_t flags = agent->flags | (gs_now() < agent->rival_until ? GS_HAS_RIVAL : 0);
     return (gs_paxos_message){.header = {.kind = kind,
                                          .sender = agent->self,
                                          .presence = agent->presence,
                                          .seats = agent->rendezvous.size,
                                          .min_workers = agent->min_workers,
+                                         .flags = flags,
                                          .job = agent->view->job,
                                          .generation = agent->view->generation,
                                          .description = agent->description_digest,
@@ -125,6 +72,8 @@ void gs_agent_learn(gs_agent *agent, const gs_view *view, gs_presence of_sender)
     bool is_member = gs_agent_rank(agent) >= 0;
     if (was_member && !is_member)
         gs_agent_exclude_self(agent);
+    if (is_member)
+        agent->flags |= GS_APPLIES;
     if (is_member && agent->presence == GS_READY)
         agent->presence = GS_BUSY;
     pthread_cond_broadcast(&agent->changed);
@@ -134,8 +83,11 @@ void gs_agent_learn(gs_agent *agent, const gs_view *view, gs_presence of_sender)
 
 enum {
     MAX_AGENTS = 64,
-    SPARE_DESCRIPTORS = 768
+    SPARE_DESCRIPTORS = 768,
+    FAREWELLS = 8
 };
+
+static const double farewell_timeout_s = 2; /* a round waits for an eighth of this */
 
 /* A job's groups all have the launcher's key, so each of a process's agents takes a number. */
 static _Atomic uint64_t taken_indices;
@@ -159,6 +111,8 @@ static gradsync_status identify(gs_agent *agent) {
                             .origin = gs_origin_of_process(),
                             .seat = agent->rendezvous.rank,
                             .pid = agent->pid};
+    /* An id is never used for a second job. */
+    agent->self.origin.is_declared |= agent->rendezvous.from_id;
     if (!agent->rendezvous.from_id && (agent->index = take_index()) < 0)
         return gs_error(GRADSYNC_ERR_UNSUPPORTED, "a process can have %d groups with min_workers",
                         MAX_AGENTS);
@@ -199,45 +153,36 @@ static gradsync_status listen_on_network(gs_agent *agent) {
                     agent->rendezvous.from_id ? "make a new id" : GS_PORT_ADVICE);
 }
 
-static gradsync_status start(gs_agent *agent) {
-    int seats = agent->rendezvous.size;
-    agent->view = calloc(1, gs_view_bytes(seats));
-    agent->accepted = calloc(1, gs_view_bytes(seats));
-    agent->applicants = calloc((size_t)seats, sizeof *agent->applicants);
-    if (!agent->view || !agent->accepted || !agent->applicants)
-        return gs_out_of_memory("the list of members");
-    GS_TRY(identify(agent));
-    GS_TRY(listen_locally(agent));
-    /* A coordinator asks every member while it is still rank 0 of the old generation. */
-    gs_descriptor_allow(agent->inbox + 5 * seats + GS_LISTENER_SLOTS + SPARE_DESCRIPTORS);
-    if (agent->uses_network)
-        GS_TRY(listen_on_network(agent));
+gradsync_status gs_agent_serve(gs_agent *agent) {
     if ((agent->wake = gs_descriptor_own(eventfd(0, EFD_CLOEXEC))) < 0)
         return gs_error(GRADSYNC_ERR_SYSTEM, "cannot make an eventfd: %s", strerror(errno));
     GS_TRY(gs_thread_start(&agent->server, "gradsync-agent", gs_server_run, agent));
     agent->has_server = true;
+    return GRADSYNC_OK;
+}
+
+static gradsync_status start(gs_agent *agent) {
+    GS_TRY(identify(agent));
+    GS_TRY(gs_witness_choose(agent));
+    GS_TRY(listen_locally(agent));
+    /* A coordinator asks every member while it is still rank 0 of the old generation. */
+    gs_descriptor_allow(agent->inbox + 5 * agent->rendezvous.size + GS_LISTENER_SLOTS +
+                        SPARE_DESCRIPTORS);
+    if (agent->uses_network)
+        GS_TRY(listen_on_network(agent));
+    GS_TRY(gs_agent_serve(agent));
     if (agent->uses_network)
         GS_TRY(gs_thread_start(&agent->inviter, "gradsync-invite", gs_invite_newcomers, agent));
     agent->has_inviter = agent->uses_network;
     return GRADSYNC_OK;
 }
 
-static gradsync_status open_as(gs_presence presence, const gs_rendezvous *rendezvous,
-                               int min_workers, gs_agent_owner owner, gs_agent **agent) {
-    *agent = NULL;
-    if (rendezvous->size > GS_MAX_SEATS)
-        return gs_error(GRADSYNC_ERR_UNSUPPORTED,
-                        "min_workers takes at most %d ranks, and this group has %d", GS_MAX_SEATS,
-                        rendezvous->size);
-    if (rendezvous->kind == GS_RENDEZVOUS_TORCH_STORE)
-        return gs_error(GRADSYNC_ERR_UNSUPPORTED,
-                        "min_workers cannot be used under torchrun on several machines, since "
-                        "torchrun kills the ranks that are left");
-    gs_agent *made = malloc(sizeof *made);
+gradsync_status gs_agent_create(const gs_rendezvous *rendezvous, int min_workers,
+                                gs_agent **agent) {
+    gs_agent *made = *agent = malloc(sizeof *made);
     if (!made)
         return gs_out_of_memory("the list of members");
     *made = (gs_agent){.rendezvous = *rendezvous,
-                       .owner = owner,
                        .min_workers = min_workers,
                        .uses_network = rendezvous->from_id ? rendezvous->port != 0
                                                            : rendezvous->kind == GS_RENDEZVOUS_TCP,
@@ -249,9 +194,33 @@ static gradsync_status open_as(gs_presence presence, const gs_rendezvous *rendez
                        .network_listener = -1,
                        .inbox = -1,
                        .wake = -1,
-                       .presence = presence};
+                       .presence = GS_BUSY,
+                       .view = calloc(1, gs_view_bytes(rendezvous->size)),
+                       .accepted = calloc(1, gs_view_bytes(rendezvous->size)),
+                       .applicants = calloc((size_t)rendezvous->size, sizeof *made->applicants)};
     pthread_mutex_init(&made->lock, NULL);
     gs_condition_init(&made->changed);
+    if (made->view && made->accepted && made->applicants)
+        return GRADSYNC_OK;
+    gs_agent_close(made);
+    *agent = NULL;
+    return gs_out_of_memory("the list of members");
+}
+
+gradsync_status gs_agent_open(const gs_rendezvous *rendezvous, int min_workers,
+                              gs_agent_owner owner, gs_agent **agent) {
+    *agent = NULL;
+    if (rendezvous->size > GS_MAX_SEATS)
+        return gs_error(GRADSYNC_ERR_UNSUPPORTED,
+                        "min_workers takes at most %d ranks, and this group has %d", GS_MAX_SEATS,
+                        rendezvous->size);
+    if (rendezvous->kind == GS_RENDEZVOUS_TORCH_STORE)
+        return gs_error(GRADSYNC_ERR_UNSUPPORTED,
+                        "min_workers cannot be used under torchrun on several machines, since "
+                        "torchrun kills the ranks that are left");
+    gs_agent *made;
+    GS_TRY(gs_agent_create(rendezvous, min_workers, &made));
+    made->owner = owner;
     gradsync_status status = start(made);
     if (status == GRADSYNC_OK)
         *agent = made;
@@ -260,12 +229,29 @@ static gradsync_status open_as(gs_presence presence, const gs_rendezvous *rendez
     return status;
 }
 
-gradsync_status gs_agent_open(const gs_rendezvous *rendezvous, int min_workers,
-                              gs_agent_owner owner, gs_agent **agent) {
-    return open_as(GS_BUSY, rendezvous, min_workers, owner, agent);
+/* A closed port could be a firewall's doing, so a member that leaves says so to the other machines.
+ * One of their lowest ranks will coordinate. */
+static void say_farewell(gs_agent *agent) {
+    gs_wait wait = {.timeout_s = farewell_timeout_s};
+    gs_round round;
+    char earlier_error[GS_MESSAGE_SIZE];
+    gs_save_error(earlier_error);
+    if (gs_round_create(agent, &wait, &round) == GRADSYNC_OK) {
+        pthread_mutex_lock(&agent->lock);
+        const gs_view *view = agent->view;
+        int members = gs_agent_rank(agent) >= 0 ? view->size : 0;
+        for (int rank = 0; rank < members && round.count < FAREWELLS; rank++)
+            if (view->members[rank].machine != agent->machine)
+                gs_round_add(&round, &view->members[rank]);
+        pthread_mutex_unlock(&agent->lock);
+        gs_round_ask(&round, GS_PAXOS_DIED, 0, NULL);
+    }
+    gs_round_destroy(&round);
+    gs_set_error("%s", earlier_error);
 }
 
 static void stop(gs_agent *agent) {
+    gs_agent_resign(agent);
     pthread_mutex_lock(&agent->lock);
     agent->must_stop = true;
     pthread_cond_broadcast(&agent->changed);
@@ -313,22 +299,12 @@ void gs_agent_take_newcomers(gs_agent *agent, bool takes) {
 }
 
 void gs_agent_resign(gs_agent *agent) {
-    pthread_mutex_lock(&agent->lock);
-    agent->presence = GS_DEAD;
-    pthread_mutex_unlock(&agent->lock);
-}
-
-void gs_confirm_death(double limit_s) {
-    gs_rendezvous rendezvous;
-    gs_agent *agent;
-    double deadline = gs_running_time() + limit_s;
-    if (gs_rendezvous_from_env(&rendezvous) != GRADSYNC_OK ||
-        rendezvous.kind != GS_RENDEZVOUS_TCP ||
-        open_as(GS_DEAD, &rendezvous, 0, (gs_agent_owner){0}, &agent) != GRADSYNC_OK)
+    if (agent->pid != getpid())
         return;
     pthread_mutex_lock(&agent->lock);
-    while (!agent->death_was_heard && gs_condition_wait(&agent->changed, &agent->lock, deadline))
-        continue;
+    bool has_resigned = agent->presence == GS_DEAD;
+    agent->presence = GS_DEAD;
     pthread_mutex_unlock(&agent->lock);
-    gs_agent_close(agent);
+    if (!has_resigned && agent->has_inviter)
+        say_farewell(agent);
 }

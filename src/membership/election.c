@@ -13,33 +13,23 @@ static const double shortest_regrouping_s = 2;
 
 /* ---- What attempts share --------------------------------------------------------------------- */
 
-/* Only one process at a time can hold a slot, so another that answers from it proves a death. */
-static gs_presence presence_of(const gs_question *question, const gs_view *view) {
-    const gs_paxos_header *reply = &question->reply.header;
-    const gs_node *asked = &question->to, *sender = &reply->sender;
-    if (question->error)
-        return question->error == ECONNREFUSED ? GS_CLOSED : GS_SILENT;
-    if (sender->incarnation != asked->incarnation)
-        return sender->machine == asked->machine && sender->seat == asked->seat &&
-                       sender->slot == asked->slot
-                   ? GS_DEAD
-                   : GS_CLOSED;
-    if (reply->presence == GS_DEAD)
-        return GS_DEAD;
-    bool is_current = reply->job == view->job && reply->generation == view->generation;
-    return reply->presence == GS_READY && is_current ? GS_READY : GS_BUSY;
-}
-
-void gs_election_poll(gs_election *election, int first, int end, uint64_t ballot) {
+void gs_election_poll(gs_election *election, int first, int end) {
     gs_round *round = &election->round;
     gs_round_clear(round);
     for (int rank = first; rank < end; rank++)
         gs_round_add(round, &election->view->members[rank]);
-    gs_round_ask(round, GS_PAXOS_POLL, ballot, NULL);
+    gs_round_ask(round, GS_PAXOS_POLL, 0, NULL);
+    pthread_mutex_lock(&election->agent->lock);
+    for (int rank = first; rank < end; rank++) {
+        const gs_node *member = &election->view->members[rank];
+        if (election->agent->applicants[member->seat].dead == member->incarnation)
+            election->presence[rank] = GS_DEAD;
+    }
+    pthread_mutex_unlock(&election->agent->lock);
     for (int rank = first; rank < end; rank++) {
         const gs_question *question = &round->questions[rank - first];
         if (election->presence[rank] != GS_DEAD)
-            election->presence[rank] = presence_of(question, election->view);
+            election->presence[rank] = gs_question_presence(question, election->view);
         if (question->error)
             continue;
         election->heard_at[rank] = gs_running_time();
@@ -191,6 +181,8 @@ static void copy_news(gs_election *election) {
     election->view_since = gs_running_time();
     election->pause_s = first_pause_s;
     election->next_poll_at = 0;
+    gs_errand_release(election->tie);
+    election->tie = NULL;
     for (int rank = 0; rank < election->view->size; rank++) {
         election->presence[rank] = GS_SILENT;
         election->heard_at[rank] = election->view_since;
@@ -206,14 +198,19 @@ static gradsync_status repeat(gs_election *election, gs_attempt *attempt, bool a
         limit.timeout_s = fmax(limit.timeout_s, shortest_regrouping_s);
     gradsync_status status = GRADSYNC_OK;
     for (;;) {
+        if (agent->presence == GS_DEAD && status == GRADSYNC_OK)
+            status = gs_error(GRADSYNC_ERR_PEER, "rank %d has left its job", agent->self.seat);
+        if (agent->presence == GS_DEAD)
+            return status;
         gs_fence_read_inbox(agent);
-        if (any_view ? agent->view->size > 0
+        if (any_view ? agent->has_found_job
                      : gs_agent_rank(agent) >= 0 && agent->view->generation >= agent->entered)
             return status == GRADSYNC_ERR_ABORTED ? status : GRADSYNC_OK;
         GS_TRY(status);
         if (has_news(election))
             copy_news(election);
-        agent->presence = GS_READY;
+        if (!any_view || !agent->view->size)
+            agent->presence = GS_READY;
         pthread_mutex_unlock(&agent->lock);
         double attempted_at = gs_running_time();
         election->pause_s = fmin(election->pause_s * 1.5, longest_pause_s);
@@ -225,6 +222,7 @@ static gradsync_status repeat(gs_election *election, gs_attempt *attempt, bool a
                pause_s = fmax(election->pause_s, fmin(now - attempted_at, 0.1));
         pthread_mutex_lock(&agent->lock);
         while (status == GRADSYNC_OK && !has_news(election) &&
+               !(any_view && agent->has_found_job) &&
                gs_condition_wait(&agent->changed, &agent->lock, now + pause_s))
             continue;
     }
@@ -245,17 +243,19 @@ gradsync_status gs_election_hold(gs_agent *agent, gs_wait wait, gs_attempt *atte
         !election.proposal)
         status = gs_out_of_memory("the list of members");
     pthread_mutex_lock(&agent->lock);
-    if (agent->presence == GS_DEAD)
-        status = gs_error(GRADSYNC_ERR_PEER, "rank %d has left its job", agent->self.seat);
     if (status == GRADSYNC_OK) {
         status = repeat(&election, attempt, any_view);
-        agent->presence = GS_BUSY;
+        if (agent->presence == GS_READY)
+            agent->presence = GS_BUSY;
         agent->coordinates = false;
     }
-    if (status == GRADSYNC_OK)
+    if (status == GRADSYNC_OK) {
         *place = take_place(agent);
+        gs_watcher_send_view(&election);
+    }
     pthread_mutex_unlock(&agent->lock);
-    gs_resolver_end(&election.search.resolver);
+    gs_search_end(&election.search);
+    gs_errand_release(election.tie);
     gs_round_destroy(&election.round);
     free(election.view);
     free(election.presence);

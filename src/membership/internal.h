@@ -8,6 +8,7 @@
 #include "membership/membership.h"
 #include "net/net.h"
 
+#include <limits.h>
 #include <poll.h>
 #include <stdatomic.h>
 
@@ -22,11 +23,19 @@ typedef enum gs_paxos_kind {
     GS_PAXOS_ACCEPT,  /* with the view that it does propose */
     GS_PAXOS_LEARN,   /* with a view that has been decided */
     GS_PAXOS_RESERVE, /* asks a proposal's rank 0 for a port, which comes as the reply's ballot */
+    GS_PAXOS_DIED,    /* says that its sender, for whom a launcher may speak, never votes again */
     /* Replies. */
     GS_PAXOS_STATUS, /* with the view, if the asker's is older */
     GS_PAXOS_AGREED, /* to PREPARE with the view accepted before, if any; or to ACCEPT */
     GS_PAXOS_DIFFERS /* with the job's description, since the newcomer's is another */
 } gs_paxos_kind;
+
+enum {
+    GS_HAS_WITNESS = 1,
+    GS_APPLIES = 2,     /* nothing shows that the sender belongs to another job */
+    GS_HAS_RIVAL = 4,   /* another job's process has lately claimed the sender's seat */
+    GS_HAS_FINISHED = 8 /* from a launcher, in the place of a rank that has exited with 0 */
+};
 
 /* The struct has no padding. Like the handshake's, it is sent as raw bytes. */
 typedef struct gs_paxos_header {
@@ -36,7 +45,7 @@ typedef struct gs_paxos_header {
     gs_node sender;
     uint32_t presence; /* the sender's: BUSY, READY or DEAD */
     int32_t seats, min_workers;
-    uint32_t payload_bytes;
+    uint32_t payload_bytes, flags, unused;
     uint64_t job, generation; /* of the sender's view; job is 0 if it has none */
     uint64_t description;     /* a digest of the sender's tensors and options, or 0 */
     uint64_t ballot;          /* in a reply: that of the accepted view, or else the promised one */
@@ -78,6 +87,7 @@ typedef struct gs_applicant {
     uint64_t announced;    /* the incarnation for which the group has been given JOINED */
     int announcements;     /* how often, at most once in a generation */
     uint64_t announced_in; /* the last of those generations */
+    uint64_t dead;         /* the seat's latest incarnation of whose death word has come */
 } gs_applicant;
 
 struct gs_agent {
@@ -87,6 +97,7 @@ struct gs_agent {
     gs_digest key;
     int min_workers, index;
     bool uses_network;
+    char witness[PATH_MAX]; /* an absolute path, or empty */
     uint64_t machine;
     pid_t pid;
     int local_listener, network_listener, inbox, wake;
@@ -104,13 +115,21 @@ struct gs_agent {
     bool was_excluded;    /* an earlier incarnation was a member */
     bool takes_newcomers; /* the group is in use */
     bool coordinates;
-    bool death_was_heard;
+    bool has_found_job;
+    double found_at;
+    double rival_until; /* when GS_HAS_RIVAL ends */
+    uint32_t flags;     /* all others that its messages have */
+    gs_node displaced;  /* before there is a job: an applicant whose seat another has claimed */
     uint64_t promised, accepted_ballot; /* ballots for the view after this one */
     gs_view *accepted;
     gs_applicant *applicants; /* by seat */
     char *description;
     uint64_t description_digest;
 };
+
+/* Gives an agent that can ask, but has no identity or key yet, and does not listen. */
+gradsync_status gs_agent_create(const gs_rendezvous *rendezvous, int min_workers, gs_agent **agent);
+gradsync_status gs_agent_serve(gs_agent *agent);
 
 /* The name of a process's listening socket, or of its inbox. */
 uint64_t gs_agent_local_name(const gs_agent *agent, int seat, int slot, bool inbox);
@@ -162,6 +181,9 @@ void gs_round_ask(gs_round *round, gs_paxos_kind kind, uint64_t ballot, gs_view 
 /* After a poll: passes the view on to those whose replies show that they lack it. */
 void gs_round_update_stale(gs_round *round, gs_view *view);
 
+/* What the reply, or its absence, says of the member that was asked. */
+gs_presence gs_question_presence(const gs_question *question, const gs_view *view);
+
 /* ---- Fences ---------------------------------------------------------------------------------- */
 
 /* Fencing the members on this machine that a proposal leaves out. Each process has an inbox, a
@@ -184,12 +206,19 @@ void *gs_server_run(void *agent);
 
 /* How a process that starts finds its job, and how a job finds a process that cannot. */
 
-/* Starts zeroed. The caller ends the resolver. */
+/* Starts zeroed. */
 typedef struct gs_search {
     gs_resolver resolver;
     int next; /* the next of the places to try besides seat 0 */
     bool has_reached_seat0;
+    struct gs_errand *reading; /* of the witness's record, while it is under way */
+    struct gs_errand *record;  /* the latest reading that has ended */
+    double next_reading_at;
 } gs_search;
+
+/* Polls seat 0 and other places where a member might listen, so as to learn its view. */
+gradsync_status gs_search_once(gs_search *search, gs_round *round);
+void gs_search_end(gs_search *search);
 
 /* A thread's function. A replacement on a machine where no member is left has no address to ask,
  * so the job polls the free seats' last addresses. Takes the agent. */
@@ -214,21 +243,23 @@ typedef struct gs_election {
     bool *was_ready;
     double view_since; /* for a newcomer: when the view last seemed to have members */
     gs_view *proposal;
-    uint64_t ballot;     /* the highest that has been seen */
-    double pause_s;      /* before the next attempt */
-    gs_strbuf obstacle;  /* completes "waiting for" */
-    double next_poll_at; /* a follower asks nobody before this time */
+    uint64_t ballot;       /* the highest that has been seen */
+    double pause_s;        /* before the next attempt */
+    gs_strbuf obstacle;    /* completes "waiting for" */
+    double next_poll_at;   /* a follower asks nobody before this time */
+    struct gs_errand *tie; /* the request to the witness to break this view's tie */
 } gs_election;
 
 /* One try to get further. An error ends the election. */
 typedef gradsync_status gs_attempt(gs_election *election);
 
-/* Repeats `attempt` until this process is in a new generation, or with `any_view` knows of one. */
+/* Repeats `attempt` until this process is in a new generation, or with `any_view` has found its
+ * job. */
 gradsync_status gs_election_hold(gs_agent *agent, gs_wait wait, gs_attempt *attempt, bool any_view,
                                  gs_place *place);
 
 /* Polls these ranks, and updates their presence. The replies stay in the round. */
-void gs_election_poll(gs_election *election, int first, int end, uint64_t ballot);
+void gs_election_poll(gs_election *election, int first, int end);
 /* Appends to the proposal the applicants for its free seats that still answer and are ready. */
 void gs_election_add_applicants(gs_election *election);
 /* Numbers the proposal's members, and gives it what its control channel needs. Its nonce stays 0 if
@@ -243,7 +274,40 @@ bool gs_election_is_outdated(const gs_election *election);
 
 /* A process that is no member asks the job to let it in. */
 
+/* Its first contact, on finding the job. Fails if it was not started like its seat's last holder.
+ */
+gradsync_status gs_introduce(gs_election *election);
 /* Fails if this process differs from the job, if its seat is taken, or if the job has ended. */
 gradsync_status gs_apply(gs_election *election);
+
+/* ---- The witness ----------------------------------------------------------------------------- */
+
+/* A directory that all machines share. It breaks ties, and says where the job's members are.
+ * Storage may hang, so each use of it is an errand, which runs as a task. */
+
+typedef struct gs_errand gs_errand;
+
+/* Takes NULL. */
+void gs_errand_release(gs_errand *errand);
+
+/* Sets the agent's `witness` from the environment. */
+gradsync_status gs_witness_choose(gs_agent *agent);
+/* These two wait. The first makes the directory of the proposed job, and the second requires that
+ * this machine sees that of the job which it has founded with others. */
+gradsync_status gs_witness_open_job(gs_election *election);
+gradsync_status gs_witness_check_shared(gs_election *election);
+/* Starts to record where the view's members are, and does not wait. */
+void gs_witness_record(const gs_agent *agent, const gs_view *view);
+/* Adds the members of the latest record that has been read, which may be an earlier job's. */
+gradsync_status gs_witness_add_members(gs_search *search, gs_round *round);
+/* Asks for the tie to be broken in favour of the proposal. If it is not, or not yet, the election's
+ * obstacle says why. */
+gradsync_status gs_witness_break_tie(gs_election *election, bool *is_won);
+
+/* ---- The watcher ----------------------------------------------------------------------------- */
+
+/* Gives the view to this process's `gradsync run`, if it has one. It needs the lock, and never
+ * blocks. */
+void gs_watcher_send_view(const gs_election *election);
 
 #endif

@@ -46,6 +46,8 @@ static inline size_t gs_view_bytes(int seats) {
 
 void gs_view_copy(gs_view *to, const gs_view *from);
 bool gs_view_is_valid(const gs_view *view, size_t bytes, int seats);
+/* The seat's present holder, or else its last. */
+const gs_node *gs_view_holder(const gs_view *view, int seat);
 /* These give a rank, or -1. */
 int gs_view_find(const gs_view *view, uint64_t incarnation);
 int gs_view_find_seat(const gs_view *view, int seat);
@@ -56,13 +58,32 @@ typedef enum gs_presence {
     GS_BUSY,   /* it answers, but is not in gradsync_group_recover() */
     GS_READY,  /* it is in that call */
     GS_CLOSED, /* its address refuses connections, which a firewall can also cause */
-    GS_DEAD    /* it has said so itself, or the process that has taken over its socket has */
+    GS_DEAD    /* it has said so itself, or its launcher or its successor has */
 } gs_presence;
 
+typedef enum gs_quorum {
+    GS_NO_QUORUM,
+    GS_TIE, /* the witness decides */
+    GS_QUORUM
+} gs_quorum;
+
 /* Whether the ready members, which are those of `ready`, may decide on the next view. */
-bool gs_view_has_quorum(const gs_view *view, const gs_presence *presence, const gs_view *ready);
+gs_quorum gs_view_quorum(const gs_view *view, const gs_presence *presence, const gs_view *ready,
+                         bool has_witness);
+
+/* What shows that a process may take over the seat of `holder`, or that it may not. */
+typedef enum gs_succession {
+    GS_SUCCESSOR, /* it is the same process, or its launcher or the user vouches for it */
+    GS_ALIKE,     /* it was started in the same way, as a second run of the job would be too */
+    GS_OTHER_COMMAND,
+    GS_OTHER_VARIABLES
+} gs_succession;
+
+gs_succession gs_succession_of(const gs_node *process, const gs_node *holder);
 
 /* ---- The agent ------------------------------------------------------------------------------- */
+
+#define GS_WITNESS_VARIABLE "GRADSYNC_WITNESS"
 
 /* Every member is sent the whole view, and the coordinator has a connection to each. */
 enum {
@@ -107,11 +128,21 @@ gradsync_status gs_agent_regroup(gs_agent *agent, gs_wait wait, gs_place *place)
 void gs_agent_describe(gs_agent *agent, char *description);
 /* Says whether the group is in use, so that newcomers are to be announced. */
 void gs_agent_take_newcomers(gs_agent *agent, bool takes);
-/* Tells those who ask that this process will never take part again. */
+/* Tells the others that this process will never take part again. It may wait 0.25 s for them. */
 void gs_agent_resign(gs_agent *agent);
 
-/* For a launcher's child with the variables of a rank that has died and will not be replaced.
- * Answers in that rank's place until the survivors have heard of its death, or for `limit_s`. */
-void gs_confirm_death(double limit_s);
+/* ---- The watcher ----------------------------------------------------------------------------- */
+
+/* A launcher's thread, which follows the jobs of its ranks. It tells the other machines of their
+ * deaths, and sends the launcher a gs_notice when one is frozen or the job has finished. */
+
+typedef struct gs_watcher gs_watcher;
+
+/* Reads what follows a GS_NOTICE_VIEW. The first one starts the watcher, which is NULL until then.
+ */
+void gs_watcher_read_view(gs_watcher **watcher, int socket, const gs_wait *wait);
+/* Call this once the ranks are gone. It takes up to a few seconds to tell the other machines so,
+ * and whether they had finished. Takes NULL. */
+void gs_watcher_close(gs_watcher *watcher, bool has_finished);
 
 #endif

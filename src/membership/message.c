@@ -217,8 +217,8 @@ void gs_round_ask(gs_round *round, gs_paxos_kind kind, uint64_t ballot, gs_view 
         start(round, index, &request);
     /* Polls are repeated, and a coordinator may need several to find that it is one. */
     double limit_s = gs_silence_s(round->wait->timeout_s) / 2;
-    gs_wait for_replies = gs_wait_start(
-        kind == GS_PAXOS_POLL ? fmin(limit_s, longest_poll_s) : limit_s, round->wait->interrupt);
+    gs_wait for_replies =
+        gs_wait_start(view ? limit_s : fmin(limit_s, longest_poll_s), round->wait->interrupt);
     while (has_open_sockets(round) && !gs_wait_is_over(&for_replies) && !agent->must_stop &&
            !is_outdated(agent, &request.header)) {
         if (poll(round->sockets, (nfds_t)round->count, SLICE_MS) <= 0)
@@ -245,4 +245,24 @@ void gs_round_update_stale(gs_round *round, gs_view *view) {
     }
     if (round->count > 0)
         gs_round_ask(round, GS_PAXOS_LEARN, 0, view);
+}
+
+/* Only one process at a time can hold a slot, so a successor that answers from it proves a death.
+ */
+gs_presence gs_question_presence(const gs_question *question, const gs_view *view) {
+    const gs_paxos_header *reply = &question->reply.header;
+    const gs_node *asked = &question->to, *sender = &reply->sender;
+    if (question->error)
+        return question->error == ECONNREFUSED ? GS_CLOSED : GS_SILENT;
+    if (sender->incarnation != asked->incarnation) {
+        bool has_its_slot = sender->machine == asked->machine && sender->seat == asked->seat &&
+                            sender->slot == asked->slot;
+        bool is_of_job = gs_succession_of(sender, asked) == GS_SUCCESSOR ||
+                         (reply->flags & GS_APPLIES && reply->job == view->job);
+        return has_its_slot && is_of_job ? GS_DEAD : GS_CLOSED;
+    }
+    if (reply->presence == GS_DEAD)
+        return GS_DEAD;
+    bool is_current = reply->job == view->job && reply->generation == view->generation;
+    return reply->presence == GS_READY && is_current ? GS_READY : GS_BUSY;
 }

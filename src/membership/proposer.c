@@ -52,8 +52,10 @@ static gradsync_status vote(gs_election *election, int voters) {
     if (!all_agree(election, GS_PAXOS_PREPARE, ballot))
         return GRADSYNC_OK;
     adopt_accepted_view(election);
-    if (all_agree(election, GS_PAXOS_ACCEPT, ballot))
+    if (all_agree(election, GS_PAXOS_ACCEPT, ballot)) {
+        gs_witness_record(election->agent, proposal);
         gs_election_announce(election);
+    }
     return GRADSYNC_OK;
 }
 
@@ -78,7 +80,15 @@ static int find_newly_silent_rank(const gs_election *election) {
     return -1;
 }
 
-static bool can_vote(gs_election *election, int *voters) {
+static void describe_minority(gs_election *election, int voters) {
+    gs_strbuf_add(&election->obstacle,
+                  "a majority%s: only %d of the group's %d ranks are here to recover. The others "
+                  "are stopped, cut off or not known to be dead, and may go on without these",
+                  election->agent->witness[0] ? ", or half of the machines" : "", voters,
+                  election->view->size);
+}
+
+static bool can_vote(gs_election *election, int *voters, gs_quorum *quorum) {
     const gs_view *view = election->view;
     gs_view *proposal = election->proposal;
     gs_strbuf *obstacle = &election->obstacle;
@@ -97,11 +107,9 @@ static bool can_vote(gs_election *election, int *voters) {
                       busy, view->members[busy].pid);
         return false;
     }
-    if (!gs_view_has_quorum(view, election->presence, proposal)) {
-        gs_strbuf_add(obstacle,
-                      "a majority: only %d of the group's %d ranks are here to recover. The others "
-                      "are stopped, cut off or not known to be dead, and may go on without these",
-                      *voters, view->size);
+    *quorum = gs_view_quorum(view, election->presence, proposal, election->agent->witness[0]);
+    if (*quorum == GS_NO_QUORUM) {
+        describe_minority(election, *voters);
         return false;
     }
     int silent = find_newly_silent_rank(election);
@@ -123,7 +131,7 @@ static bool can_vote(gs_election *election, int *voters) {
 static bool has_lower_ready_rank(gs_election *election) {
     for (int first = 0, end; first < election->rank; first = end) {
         end = (int)gs_min((uint64_t)election->rank, 4 * (uint64_t)first + 2);
-        gs_election_poll(election, first, end, 0);
+        gs_election_poll(election, first, end);
         /* Ranks that have the next view are no longer ready, but one of them has coordinated. */
         if (gs_election_is_outdated(election))
             return true;
@@ -163,14 +171,21 @@ static gradsync_status try_to_regroup(gs_election *election) {
         return GRADSYNC_OK;
     }
     int voters;
-    gs_election_poll(election, 0, election->view->size, !follows);
+    gs_election_poll(election, 0, election->view->size);
     gs_round_update_stale(&election->round, election->view);
     if (follows)
         postpone_poll(election, election->view->size);
-    if (can_vote(election, &voters) &&
-        election->proposal->members[0].incarnation == election->self.incarnation)
-        return vote(election, voters);
-    return GRADSYNC_OK;
+    gs_quorum quorum;
+    if (!can_vote(election, &voters, &quorum))
+        return GRADSYNC_OK;
+    bool coordinates = election->proposal->members[0].incarnation == election->self.incarnation;
+    /* The witness is asked last, since the side that it chooses is the only one from then on. */
+    bool may_go_on = quorum == GS_QUORUM;
+    if (!may_go_on && coordinates)
+        GS_TRY(gs_witness_break_tie(election, &may_go_on));
+    else if (!may_go_on)
+        gs_strbuf_add(&election->obstacle, ", for which the lowest must win the witness's vote");
+    return coordinates && may_go_on ? vote(election, voters) : GRADSYNC_OK;
 }
 
 gradsync_status gs_agent_regroup(gs_agent *agent, gs_wait wait, gs_place *place) {

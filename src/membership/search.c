@@ -1,10 +1,7 @@
-/* How a process that starts finds its job, or founds it. */
+/* How a process that starts finds its job, and how a job finds a process that cannot. */
 #include "membership/internal.h"
 
 #include <stdlib.h>
-#include <string.h>
-
-/* ---- Finding the job ------------------------------------------------------------------------- */
 
 enum {
     PLACES_AT_ONCE = 4
@@ -49,11 +46,15 @@ static gradsync_status compare_settings(const gs_agent *agent, const gs_paxos_he
         return gs_error(GRADSYNC_ERR_MISMATCH,
                         "the ranks disagree on min_workers: rank %d has %d, but rank %d has %d",
                         reply->sender.seat, reply->min_workers, seat, agent->min_workers);
+    bool has_witness = agent->witness[0];
+    if (!(reply->flags & GS_HAS_WITNESS) == has_witness)
+        return gs_error(
+            GRADSYNC_ERR_MISMATCH, "rank %d has " GS_WITNESS_VARIABLE ", but rank %d has not",
+            has_witness ? seat : reply->sender.seat, has_witness ? reply->sender.seat : seat);
     return GRADSYNC_OK;
 }
 
-/* Polls seat 0 and a few other places where a member might listen, so as to learn its view. */
-static gradsync_status search_once(gs_search *search, gs_round *round) {
+gradsync_status gs_search_once(gs_search *search, gs_round *round) {
     const gs_agent *agent = round->agent;
     int seats = agent->rendezvous.size;
     gs_round_clear(round);
@@ -63,6 +64,8 @@ static gradsync_status search_once(gs_search *search, gs_round *round) {
         search->next = search->next % (seats * GS_SLOTS_PER_SEAT - 1) + 1;
         GS_TRY(add_place(search, round, search->next % seats, search->next / seats));
     }
+    if (agent->witness[0] && !search->has_reached_seat0)
+        GS_TRY(gs_witness_add_members(search, round));
     gs_round_ask(round, GS_PAXOS_POLL, 0, NULL);
     search->has_reached_seat0 = false;
     for (int index = 0; index < round->count; index++) {
@@ -75,6 +78,12 @@ static gradsync_status search_once(gs_search *search, gs_round *round) {
         search->has_reached_seat0 |= reply->sender.seat == 0 && agent->rendezvous.rank != 0;
     }
     return GRADSYNC_OK;
+}
+
+void gs_search_end(gs_search *search) {
+    gs_resolver_end(&search->resolver);
+    gs_errand_release(search->reading);
+    gs_errand_release(search->record);
 }
 
 /* Needs the lock. */
@@ -120,131 +129,4 @@ void *gs_invite_newcomers(void *argument) {
     gs_round_destroy(&round);
     free(view);
     return NULL;
-}
-
-/* ---- Applying to join ------------------------------------------------------------------------ */
-
-static gradsync_status quote_difference(gs_election *election, const char *theirs) {
-    /* Only the calling thread replaces the description. */
-    const char *mine = election->agent->description;
-    for (size_t length; *mine && !strncmp(mine, theirs, length = strcspn(mine, "\n") + 1);) {
-        mine += length;
-        theirs += length;
-    }
-    return gs_error(GRADSYNC_ERR_MISMATCH,
-                    "rank %d cannot join the running job: the job has %.*s, but this rank has %.*s",
-                    election->self.seat, (int)strcspn(theirs, "\n"), theirs,
-                    (int)strcspn(mine, "\n"), mine);
-}
-
-gradsync_status gs_apply(gs_election *election) {
-    const gs_view *view = election->view;
-    const gs_node *self = &election->self;
-    pthread_mutex_lock(&election->agent->lock);
-    const char *history = election->agent->was_excluded
-                              ? "the job went on without this rank, which was stopped or cut off; "
-                              : "";
-    pthread_mutex_unlock(&election->agent->lock);
-    gs_election_poll(election, 0, view->size, 0);
-    bool has_answered = false, has_silent_member = false;
-    for (int rank = 0; rank < view->size; rank++) {
-        const gs_question *question = &election->round.questions[rank];
-        const gs_paxos_message *reply = &question->reply;
-        bool is_alive = election->presence[rank] == GS_BUSY || election->presence[rank] == GS_READY;
-        has_answered |= is_alive;
-        has_silent_member |= election->presence[rank] == GS_SILENT;
-        if (!is_alive || reply->header.generation != view->generation)
-            continue;
-        if (reply->header.kind == GS_PAXOS_DIFFERS && reply->payload)
-            return quote_difference(election, reply->payload);
-        if (question->to.seat == self->seat)
-            return gs_error(GRADSYNC_ERR_MISMATCH,
-                            "%stwo processes claim rank %d: process %d is in the running job, and "
-                            "this one is process %d",
-                            history, self->seat, question->to.pid, self->pid);
-    }
-    election->obstacle.text[0] = '\0';
-    gs_strbuf_add(&election->obstacle, "the running job to let it in; %sits ranks must call %s",
-                  history, "gradsync_group_recover, and be within reach");
-    if (has_answered || has_silent_member)
-        election->view_since = gs_running_time();
-    if (has_answered)
-        return GRADSYNC_OK;
-    /* The job may live on in members of which this process has not heard. */
-    if (gs_running_time() - election->view_since < gs_silence_s(election->wait.timeout_s))
-        return search_once(&election->search, &election->round);
-    return gs_error(GRADSYNC_ERR_PEER, "rank %d cannot join: %sthe job has ended", self->seat,
-                    history);
-}
-
-/* ---- The first generation -------------------------------------------------------------------- */
-
-/* Seat 0 makes it once every seat has a process that knows of no job. */
-
-enum {
-    MAX_NAMED = 8
-};
-
-static void name_missing_seats(gs_election *election, const gs_view *present) {
-    const gs_rendezvous *rendezvous = &election->agent->rendezvous;
-    int missing = 0;
-    for (int seat = 0; seat < rendezvous->size; seat++)
-        if (gs_view_find_seat(present, seat) < 0 && missing++ < MAX_NAMED)
-            gs_strbuf_add(&election->obstacle, "%srank %d", missing > 1 ? ", " : "", seat);
-    if (missing > MAX_NAMED)
-        gs_strbuf_add(&election->obstacle, " and %d more", missing - MAX_NAMED);
-}
-
-static gradsync_status try_to_found(gs_election *election) {
-    gs_agent *agent = election->agent;
-    gs_view *first = election->proposal;
-    *first = (gs_view){.size = 1, .seats = agent->rendezvous.size};
-    first->members[0] = election->self;
-    pthread_mutex_lock(&agent->lock);
-    for (int seat = 1; seat < agent->rendezvous.size; seat++)
-        if (agent->applicants[seat].process.incarnation)
-            first->members[first->size++] = agent->applicants[seat].process;
-    pthread_mutex_unlock(&agent->lock);
-    if (first->size == agent->rendezvous.size) {
-        first->size = 1;
-        gs_election_add_applicants(election);
-    }
-    if (first->size < agent->rendezvous.size) {
-        name_missing_seats(election, first);
-        gs_strbuf_add(&election->obstacle, " to start, or for a running job to answer");
-        election->pause_s = fmin(election->pause_s, 0.02);
-        return GRADSYNC_OK;
-    }
-    GS_TRY(gs_election_complete_proposal(election));
-    first->job = first->nonce;
-    for (int rank = 0; rank < first->size; rank++) {
-        first->first_machines += gs_view_find_machine(first, first->members[rank].machine) == rank;
-        first->is_restart |= first->members[rank].origin.is_restart;
-    }
-    gs_election_announce(election);
-    return GRADSYNC_OK;
-}
-
-static gradsync_status try_to_start(gs_election *election) {
-    const gs_rendezvous *rendezvous = &election->agent->rendezvous;
-    GS_TRY(search_once(&election->search, &election->round));
-    election->obstacle.text[0] = '\0';
-    if (election->self.seat == 0 && election->self.slot == 0)
-        GS_TRY(try_to_found(election));
-    else if (election->search.has_reached_seat0)
-        gs_strbuf_add(&election->obstacle, "the other ranks to start; rank 0 names them");
-    else
-        gs_strbuf_add(&election->obstacle, "rank 0 or a running job, neither of which answers");
-    if (election->agent->uses_network && !rendezvous->from_id)
-        gs_strbuf_add(&election->obstacle, " at \"%s\", port %d", rendezvous->host,
-                      rendezvous->port);
-    gs_strbuf_add(&election->obstacle, ". Every rank needs min_workers, and the same %s",
-                  rendezvous->from_id ? "id" : "MASTER_PORT and GRADSYNC_TOKEN");
-    if (rendezvous->advice_for_absent)
-        gs_strbuf_add(&election->obstacle, "%s", rendezvous->advice_for_absent);
-    return GRADSYNC_OK;
-}
-
-gradsync_status gs_agent_find_job(gs_agent *agent, gs_wait wait, gs_place *place) {
-    return gs_election_hold(agent, wait, try_to_start, true, place);
 }

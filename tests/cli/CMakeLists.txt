@@ -3,15 +3,17 @@ target_link_libraries(cli_test_shell PUBLIC gradsync_cli_parts Criterion::criter
 target_compile_definitions(cli_test_shell PRIVATE COMMAND_DIRECTORY="${PROJECT_BINARY_DIR}"
                                                   TRAINER_DIRECTORY="${CMAKE_CURRENT_BINARY_DIR}")
 
-add_executable(trainer trainer.c)
-target_link_libraries(trainer PRIVATE gradsync_cli_parts)
-set_target_properties(trainer PROPERTIES LINKER_LANGUAGE C)
+foreach(rank_program trainer survivor)
+  add_executable(${rank_program} ${rank_program}.c)
+  target_link_libraries(${rank_program} PRIVATE gradsync_cli_parts)
+  set_target_properties(${rank_program} PROPERTIES LINKER_LANGUAGE C)
+endforeach()
 
 function(add_cli_program name)
   add_executable(test_cli_${name} test_${name}.c)
   target_link_libraries(test_cli_${name} PRIVATE cli_test_shell)
   set_target_properties(test_cli_${name} PROPERTIES LINKER_LANGUAGE C)
-  add_dependencies(test_cli_${name} gradsync_cli trainer)
+  add_dependencies(test_cli_${name} gradsync_cli trainer survivor)
 endfunction()
 
 function(add_cli_test name program)
@@ -29,6 +31,8 @@ foreach(name run run_survivors signals layout plan pattern job process)
   add_cli_program(${name})
   add_cli_test(${name} ${name})
 endforeach()
+add_cli_program(run_members)
+add_cli_test(run_members run_members FILTER one_machine/*)
 
 if(NOT GRADSYNC_HAS_CUDA)
   return()
@@ -36,6 +40,7 @@ endif()
 
 set(on_gpusim ENVIRONMENT ${GRADSYNC_GPUSIM_ENVIRONMENT} TEST_MEMORY=cuda)
 add_cli_test(job_gpusim job LABELS gpusim ${on_gpusim})
+add_cli_test(run_members_gpusim run_members LABELS gpusim ${on_gpusim})
 add_cli_test(process_gpusim process LABELS gpusim ${on_gpusim})
 add_cli_program(plan_memory)
 target_link_libraries(test_cli_plan_memory PRIVATE test_option_table)

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # usage: check_model.sh RANKS:BALLOTS...
-# Searches all states of the membership protocol's model with spin, for each size. Then it shows
-# that the search finds a fault if any one rule is broken.
+# Searches all states of the membership protocol's model with spin, for each size, with and without a
+# witness. Then it shows that the search finds a fault if any one rule is broken.
 set -euo pipefail
 
 model=$(realpath "$(dirname "$0")/protocol.pml")
@@ -17,16 +17,31 @@ search() {
     ./pan -E -n -w22 >log
 }
 
-for size in "$@"; do
-    search -O1 "-DN=${size%:*}" "-DBALLOTS=${size#*:}"
+# usage: prove SIZE [DEFINITION]
+prove() {
+    search -O1 "-DN=${1%:*}" "-DBALLOTS=${1#*:}" "${@:2}"
     if ! grep -q 'errors: 0$' log || grep -qE 'not completed|too small|out of memory' log; then
         cat log >&2
         exit 1
     fi
-    echo "${size%:*} ranks, ${size#*:} ballots: no fault in $(awk '/states, stored/ { print $1 }' log) states"
+    echo "${1%:*} ranks, ${1#*:} ballots${2:+, a witness}: no fault in" \
+        "$(awk '/states, stored/ { print $1 }' log) states"
+}
+
+# usage: refute FAULT [DEFINITION]
+refute() {
+    search -O0 -DN=4 -DBALLOTS=2 "-D$1" "${@:2}"
+    grep -q 'assertion violated' log || { echo "the search misses $1" >&2; exit 1; }
+    echo "$1 is found${2:+ with a witness}"
+}
+
+for size in "$@"; do
+    prove "$size"
+    prove "$size" -DWITNESS
 done
 for fault in NO_FENCE ANY_TIE NO_ADOPTION NEVER_DECIDES; do
-    search -O0 -DN=4 -DBALLOTS=2 "-D$fault"
-    grep -q 'assertion violated' log || { echo "the search misses $fault" >&2; exit 1; }
-    echo "$fault is found"
+    refute $fault
+done
+for fault in FICKLE COUNTS_RANKS TAKES_WORD NEVER_SMALLER; do
+    refute $fault -DWITNESS
 done

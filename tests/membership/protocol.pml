@@ -1,5 +1,5 @@
 /* A model of how the N members of one generation decide on the next: src/membership/proposer.c,
- * acceptor.c and gs_view_has_quorum(). The claim is that they never decide two different views.
+ * acceptor.c and gs_view_quorum(). The claim is that they never decide two different views.
  * Each generation then has one successor at most, and so there is one live group at most.
  *
  * Every ballot is a process, so that ballots overlap and their messages arrive in any order. One
@@ -7,8 +7,12 @@
  * coordinator may take any members for absent, and any absent one for closed, so the model covers
  * all partitions and all mistakes about timing. The members are placed on machines in every way.
  *
- * The switches NO_FENCE, ANY_TIE and NO_ADOPTION each break one rule. NEVER_DECIDES makes the
- * false claim that nothing is ever decided. */
+ * With WITNESS, the job has the witness of src/membership/witness.c.
+ *
+ * The switches NO_FENCE, ANY_TIE and NO_ADOPTION each break one rule. So do those for the witness:
+ * it chooses anew each time (FICKLE), a majority of ranks does not ask it (COUNTS_RANKS), or word of
+ * a death breaks a tie too (TAKES_WORD). NEVER_DECIDES makes the false claim that nothing is ever
+ * decided, and NEVER_SMALLER that fewer than half of the ranks never win a tie. */
 
 #define ALL ((1 << N) - 1)
 #define HAS(set, i) (((set) >> (i)) & 1)
@@ -18,6 +22,7 @@ byte neighbours[N]; /* the set of members on each one's machine, itself included
 byte out;           /* the set of members that are dead or fenced, and never vote again */
 byte promised[N], accepted_ballot[N], accepted_view[N];
 byte decided; /* a view is named after the ballot that first proposed it */
+byte chosen;  /* the set of members on the machine that the witness has chosen; at first none */
 
 inline pick(i, set) {
     if
@@ -42,6 +47,54 @@ inline fence() {
 #endif
 }
 
+/* A death matters only as the word that breaks a tie, so it happens just in time. */
+inline hear_of_death() {
+    pick(i, others); out = out | (1 << i)
+}
+
+#define LEADS_MACHINE(i) (((i) < N && (neighbours[(i) % N] & ((1 << (i)) - 1)) == 0) << (i))
+#define LEADERS (LEADS_MACHINE(0) | LEADS_MACHINE(1) | LEADS_MACHINE(2) | LEADS_MACHINE(3) | LEADS_MACHINE(4))
+
+/* Sets `left` to the voters if they may go on. `highest` holds the machines' leaders meanwhile. */
+inline count_machines() {
+    highest = LEADERS;
+    if
+    :: COUNT(highest & ~others) > COUNT(highest & others) -> left = voters
+    :: COUNT(highest & ~others) == COUNT(highest & others) ->
+#ifdef FICKLE
+       chosen = 0;
+#endif
+       if
+       :: chosen == 0 -> pick(i, (highest & ~others)); chosen = neighbours[i]
+       :: else
+       fi;
+       left = ((voters & chosen) != 0 -> voters : 0);
+#ifdef NEVER_SMALLER
+       assert(left == 0 || 2 * COUNT(ALL & ~others) >= N)
+#endif
+#ifdef COUNTS_RANKS
+    :: COUNT(voters) > COUNT(others) -> left = voters
+#endif
+#ifdef TAKES_WORD
+    :: COUNT(highest & ~others) == COUNT(highest & others) -> hear_of_death(); left = voters
+#endif
+    :: else
+    fi;
+    highest = 0
+}
+
+inline count_ranks() {
+    if
+    :: COUNT(voters) > COUNT(others) -> left = voters
+    :: COUNT(voters) == COUNT(others) ->
+#ifndef ANY_TIE
+       hear_of_death();
+#endif
+       left = voters
+    :: else
+    fi
+}
+
 proctype coordinator(byte ballot) {
     byte voters, left, others, i, highest, view = ballot;
 
@@ -52,17 +105,13 @@ proctype coordinator(byte ballot) {
         for (i : 0 .. N - 1) {
             others = others & ~(HAS(voters, i) -> neighbours[i] : 0)
         }
-        if
-        :: COUNT(voters) > COUNT(others)
-#ifdef ANY_TIE
-        :: COUNT(voters) == COUNT(others)
+#ifdef WITNESS
+        count_machines();
 #else
-        /* A death matters only as the word that breaks a tie, so it happens just in time. */
-        :: COUNT(voters) == COUNT(others) -> pick(i, others); out = out | (1 << i)
+        count_ranks();
 #endif
-        :: COUNT(voters) < COUNT(others) -> voters = 0; others = 0; i = 0; false
-        fi;
-        left = voters; others = 0; i = 0
+        voters = left; others = 0; i = 0;
+        left != 0
     }
 
     /* PREPARE. A voter fences, then reads its inbox, then promises. It may fence even if it cannot vote,

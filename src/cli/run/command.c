@@ -23,7 +23,7 @@
 
 typedef struct run_cluster {
     int nodes, node_rank; /* -1 if not given */
-    const char *address;
+    const char *address, *witness;
 } run_cluster;
 
 enum {
@@ -122,6 +122,8 @@ static int set_variables(const run_cluster *where, int ranks) {
     /* Otherwise NCCL listens on a public interface even when no rank is elsewhere. */
     if (where->nodes == 1)
         setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+    if (where->witness)
+        setenv(GS_WITNESS_VARIABLE, where->witness, 1);
     int status = set_address(where);
     return status ? status : set_token(where);
 }
@@ -220,6 +222,8 @@ static void read_options(int argc, char **argv, run_job *job, run_cluster *where
          .integer = &job->min_ranks, .min = 1, .max = GRADSYNC_MAX_RANKS},
         {0, "restarts", "K", "replace up to K failed ranks on this machine (default 0)",
          .integer = &job->restarts, .max = INT_MAX},
+        {0, "witness", "DIR", "shared by all machines; lets the job outlive half of them",
+         .text = &where->witness},
         {0, "grace", "TIME", "from stopping ranks to killing them (default 30s; 120s with --nsys)",
          .seconds = &job->grace_s},
         {0, "nsys", "DIR", "profile with Nsight Systems into DIR/rankN.nsys-rep",
@@ -238,7 +242,7 @@ static void read_options(int argc, char **argv, run_job *job, run_cluster *where
         "With --min-ranks, which sets GRADSYNC_MIN_WORKERS, the others go on instead, and the "
         "exit\n"
         "status is 0 if the job finished. The program must call gradsync_group_recover.\n"
-        "--restarts alone makes the job wait for every replacement.\n\n"
+        "--restarts alone makes the job wait for every replacement. A frozen rank is killed.\n\n"
         "For several machines, run it on each, with the same secret in GRADSYNC_TOKEN.",
         "  gradsync run -- ./train\n"
         "  gradsync run -n 4 --tag -- ./train --epochs 3\n"
@@ -282,6 +286,8 @@ int cli_run(int argc, char **argv) {
     job.remote_ranks = where.nodes > 1 ? (where.nodes - 1) * job.ranks : 0;
     if (status == 0)
         status = share_min_ranks(&job);
+    if (status == 0 && where.witness && (!where.witness[0] || job.min_ranks == 0))
+        status = cli_fail(CLI_USAGE, "--witness needs a directory, and --min-ranks or --restarts");
     if (status == 0 && job.nsys_directory)
         status = make_directory(job.nsys_directory);
     return status ? status : run_launch(&job);

@@ -11,21 +11,21 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* ---- The witness ----------------------------------------------------------------------------- */
+/* ---- The sentinel ---------------------------------------------------------------------------- */
 
-/* A signal does not say whether it was sent to one process or to a whole process group. The witness
- * is an idle process in the launcher's group that blocks every signal. If a signal is pending there
- * too, then the ranks have had it, and passing it on would deliver it twice. */
+/* A signal does not say whether it was sent to one process or to a whole process group. The
+ * sentinel is an idle process in the launcher's group that blocks every signal. If a signal is
+ * pending there too, then the ranks have had it, and passing it on would deliver it twice. */
 
-typedef struct run_witness {
+typedef struct run_sentinel {
     pid_t pid;
     int socket;
-} run_witness;
+} run_sentinel;
 
-/* Replaces "gradsync run OPTIONS" in the command line. `pkill -f` then selects the witness only if
+/* Replaces "gradsync run OPTIONS" in the command line. `pkill -f` then selects the sentinel only if
  * it also selects the ranks. */
 static void rename_process(const run_job *job) {
-    static const char name[] = "gs-witness";
+    static const char name[] = "gs-sentinel";
     size_t length = (size_t)(job->program[0] - program_invocation_name);
     prctl(PR_SET_NAME, name);
     memset(program_invocation_name, ' ', length);
@@ -36,7 +36,7 @@ static void rename_process(const run_job *job) {
 static void answer_questions(int socket) {
     for (siginfo_t asked, own; read(socket, &asked, sizeof asked) == sizeof asked;) {
         bool received = false;
-        /* Another sender's signal was for the witness alone, and says nothing about this one. */
+        /* Another sender's signal was for the sentinel alone, and says nothing about this one. */
         while (run_take_pending(asked.si_signo, &own))
             received |= own.si_pid == asked.si_pid;
         send(socket, &received, sizeof received, MSG_NOSIGNAL);
@@ -44,12 +44,12 @@ static void answer_questions(int socket) {
 }
 
 /* Returns false, with errno set, if the process cannot be started. */
-static bool witness_start(const run_job *job, run_witness *witness) {
+static bool sentinel_start(const run_job *job, run_sentinel *sentinel) {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0)
         return false;
-    *witness = (run_witness){fork(), ends[0]};
-    if (witness->pid == 0) {
+    *sentinel = (run_sentinel){fork(), ends[0]};
+    if (sentinel->pid == 0) {
         sigset_t all;
         sigfillset(&all);
         sigprocmask(SIG_SETMASK, &all, NULL);
@@ -60,24 +60,24 @@ static bool witness_start(const run_job *job, run_witness *witness) {
         _exit(0);
     }
     close(ends[1]);
-    return witness->pid > 0;
+    return sentinel->pid > 0;
 }
 
-/* Whether the same sender has sent the witness this signal since the last such question. */
-static bool witness_received(const run_witness *witness, const siginfo_t *signal) {
+/* Whether the same sender has sent the sentinel this signal since the last such question. */
+static bool sentinel_received(const run_sentinel *sentinel, const siginfo_t *signal) {
     bool received;
-    if (send(witness->socket, signal, sizeof *signal, MSG_NOSIGNAL) < 0)
+    if (send(sentinel->socket, signal, sizeof *signal, MSG_NOSIGNAL) < 0)
         return false;
     /* After a SIGSTOP to the whole group, somebody may have continued the launcher alone. */
-    while (poll(&(struct pollfd){witness->socket, POLLIN, 0}, 1, 1000) == 0)
-        kill(witness->pid, SIGCONT);
-    return read(witness->socket, &received, sizeof received) == sizeof received && received;
+    while (poll(&(struct pollfd){sentinel->socket, POLLIN, 0}, 1, 1000) == 0)
+        kill(sentinel->pid, SIGCONT);
+    return read(sentinel->socket, &received, sizeof received) == sizeof received && received;
 }
 
-static void witness_stop(const run_witness *witness) {
-    close(witness->socket);
-    kill(witness->pid, SIGKILL);
-    waitpid(witness->pid, NULL, 0);
+static void sentinel_stop(const run_sentinel *sentinel) {
+    close(sentinel->socket);
+    kill(sentinel->pid, SIGKILL);
+    waitpid(sentinel->pid, NULL, 0);
 }
 
 /* ---- The launcher ---------------------------------------------------------------------------- */
@@ -87,7 +87,7 @@ static void witness_stop(const run_witness *witness) {
 static const double merge_window_s = 0.25;
 
 typedef struct launcher {
-    run_witness witness;
+    run_sentinel sentinel;
     int supervisor_socket;
     bool suspended_ranks; /* by a SIGTSTP that only the launcher was sent */
 } launcher;
@@ -111,7 +111,7 @@ static void notify(const launcher *self, int number, run_signal_event event) {
 
 static void deliver(launcher *self, const siginfo_t *signal) {
     int number = signal->si_signo;
-    bool ranks_have_it = witness_received(&self->witness, signal);
+    bool ranks_have_it = sentinel_received(&self->sentinel, signal);
     /* A SIGCONT to the group may have reached the ranks before our SIGTSTP did. */
     if (number == SIGCONT && self->suspended_ranks)
         ranks_have_it = false;
@@ -165,20 +165,20 @@ int run_launch(run_job *job) {
     launcher self = {0};
     int ends[2];
     pid_t supervisor = -1;
-    if (witness_start(job, &self.witness) &&
+    if (sentinel_start(job, &self.sentinel) &&
         socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) == 0)
         supervisor = fork();
     if (supervisor < 0)
         return cli_fail(CLI_FAILED, "cannot start the supervisor: %s", strerror(errno));
     if (supervisor == 0) {
         close(ends[1]);
-        close(self.witness.socket);
+        close(self.sentinel.socket);
         _exit(run_supervise(job, ends[0]));
     }
     close(ends[0]);
     self.supervisor_socket = ends[1];
     int status = pass_signals_on(&self, &signals, supervisor);
-    witness_stop(&self.witness);
+    sentinel_stop(&self.sentinel);
     if (WIFEXITED(status))
         return WEXITSTATUS(status);
     run_kill_descendants();

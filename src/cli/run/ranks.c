@@ -222,10 +222,6 @@ bool run_take_pending(int number, siginfo_t *info) {
 
 /* ---- Ranks ----------------------------------------------------------------------------------- */
 
-enum {
-    REPORT_LIMIT_S = 10
-};
-
 static const double notice_limit_s = 0.1;
 
 bool run_notices_open(run_notices *notices) {
@@ -236,18 +232,26 @@ bool run_notices_open(run_notices *notices) {
     return notices->listener >= 0;
 }
 
-void run_notices_read(run_notices *notices, const run_job *job, run_rank *ranks) {
+bool run_notices_next(run_notices *notices, const run_job *job, gs_notice *notice) {
     for (int caller; notices->listener >= 0 && (caller = gs_accept(notices->listener)) >= 0;) {
-        gs_notice notice;
         gs_wait wait = gs_wait_start(notice_limit_s, NULL);
-        if (gs_socket_is_same_user(caller, &(pid_t){0}) &&
-            gs_socket_receive(caller, &notice, sizeof notice, &wait) && notice.local_rank >= 0 &&
-            notice.local_rank < job->ranks && notice.kind == GS_NOTICE_MEMBER) {
-            ranks[notice.local_rank].is_outside = false;
-            notices->job_has_run = true;
-        }
+        bool is_valid = gs_socket_is_same_user(caller, &(pid_t){0}) &&
+                        gs_socket_receive(caller, notice, sizeof *notice, &wait) &&
+                        notice->local_rank >= 0 && notice->local_rank < job->ranks;
+        if (is_valid && notice->kind == GS_NOTICE_VIEW)
+            gs_watcher_read_view(&notices->watcher, caller, &wait);
         gs_socket_close(&caller);
+        if (is_valid)
+            return true;
     }
+    return false;
+}
+
+void run_notices_close(run_notices *notices, const run_job *job, bool has_finished) {
+    while (run_notices_next(notices, job, &(gs_notice){0}))
+        continue;
+    gs_socket_close(&notices->listener);
+    gs_watcher_close(notices->watcher, has_finished);
 }
 
 /* Until the job has run, a replacement keeps a switch that the user has set. */
@@ -274,26 +278,20 @@ int run_rank_start(run_rank *rank, const run_job *job, int local_rank, pid_t gro
         return status;
     }
     rank->is_outside = rank->is_lost;
-    rank->is_lost = false;
+    rank->is_lost = rank->has_joined = false;
     for (int number = 1; number < NSIG; number++)
         if (run_stops_job(number) && sigismember(&missed, number))
             kill(rank->pid, number);
     return 0;
 }
 
-/* The child keeps the supervisor's signals blocked, so the job's clean-up waits for it. */
-void run_rank_report_death(run_rank *rank, const run_job *job, int local_rank) {
-    rank->is_reported = true;
-    pid_t child = fork();
-    if (child < 0)
-        cli_say("cannot report the loss of rank %d to the other machines: %s",
-                job->first_rank + local_rank, strerror(errno));
-    if (child != 0)
-        return;
-    set_rank_variables(job->first_rank + local_rank, local_rank);
-    setenv("GRADSYNC_LAUNCHER", "torchrun", 1);
-    gs_confirm_death(REPORT_LIMIT_S);
-    _exit(0);
+bool run_rank_kill_frozen(run_rank *rank, pid_t process) {
+    if (!rank->pid ||
+        (process != rank->pid && !(proc_is_ours() && descends_from(process, rank->pid))))
+        return false;
+    kill(process, SIGKILL);
+    kill(rank->pid, SIGKILL);
+    return true;
 }
 
 void run_rank_close_outputs(run_rank *rank) {

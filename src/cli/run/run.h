@@ -2,6 +2,8 @@
 #ifndef GRADSYNC_CLI_RUN_RUN_H
 #define GRADSYNC_CLI_RUN_RUN_H
 
+#include "membership/membership.h"
+
 #include <signal.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -10,7 +12,7 @@
 /* ---- The job --------------------------------------------------------------------------------- */
 
 /* `gradsync run` is three processes. The launcher, which the user started, receives signals, and
- * asks the witness whether the ranks have had them too. The supervisor starts the ranks, signals
+ * asks the sentinel whether the ranks have had them too. The supervisor starts the ranks, signals
  * them and adopts whatever they leave behind. The launcher and the supervisor each clean up when
  * the other is killed, which one process could not do for itself after SIGKILL. */
 
@@ -83,11 +85,11 @@ bool run_relay_finish(run_relay *relay, double seconds, bool *lost);
 /* This machine's ranks, and the processes that replace them. */
 
 typedef struct run_rank {
-    pid_t pid;        /* 0 unless running */
-    bool is_lost;     /* it has failed, and has not been replaced */
-    bool is_reported; /* to the other machines, as dead for good */
-    bool is_outside;  /* it is a replacement that has not joined the job so far */
-    int outputs[2];   /* where it writes with --tag; otherwise -1 */
+    pid_t pid;    /* 0 unless running */
+    bool is_lost; /* it has failed, and has not been replaced */
+    bool has_joined;
+    bool is_outside; /* it is a replacement or has found the job, and has not joined so far */
+    int outputs[2];  /* where it writes with --tag; otherwise -1 */
 } run_rank;
 
 /* Where the ranks of a job that outlives them say how they stand. */
@@ -95,20 +97,22 @@ typedef struct run_notices {
     uint64_t name;
     int listener;     /* -1 if no rank may fail */
     bool job_has_run; /* one of the ranks has been in it */
+    gs_watcher *watcher;
 } run_notices;
 
 /* Returns false, with errno set, on an error. */
 bool run_notices_open(run_notices *notices);
-/* Reads those that have arrived. */
-void run_notices_read(run_notices *notices, const run_job *job, run_rank *ranks);
+/* Returns false if no more have arrived. */
+bool run_notices_next(run_notices *notices, const run_job *job, gs_notice *notice);
+/* Call this once the ranks are gone. The other machines then hear of it. */
+void run_notices_close(run_notices *notices, const run_job *job, bool has_finished);
 
 /* Starts the rank, or its replacement if it is lost, in the process group `group`. Returns 0, or an
  * exit status once it has said why not. */
 int run_rank_start(run_rank *rank, const run_job *job, int local_rank, pid_t group,
                    const run_notices *notices);
-/* Starts a process that tells the ranks on other machines of this rank's death. They need that word
- * where they are only half of the job, and cannot tell a death from a partition. */
-void run_rank_report_death(run_rank *rank, const run_job *job, int local_rank);
+/* Kills the rank if `process` is it or descends from it. */
+bool run_rank_kill_frozen(run_rank *rank, pid_t process);
 void run_rank_close_outputs(run_rank *rank);
 
 /* ---- The supervisor -------------------------------------------------------------------------- */

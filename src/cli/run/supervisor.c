@@ -44,10 +44,11 @@ typedef struct supervisor {
     run_rank *ranks;
     run_notices notices;
     int running, failures;
-    int finished, restarts; /* the ranks that have exited with 0, and the replacements started */
-    double finished_at;     /* when the latest of those ranks did */
-    int first_loss;         /* the exit status of the first rank that the job outlived, or 0 */
-    bool lost_later;        /* the job went on after `finished_at`, and then lost a rank */
+    int finished, restarts;  /* the ranks that have exited with 0, and the replacements started */
+    double finished_at;      /* when the latest of those ranks did */
+    int first_loss;          /* the exit status of the first rank that the job outlived, or 0 */
+    bool lost_later;         /* the job went on after `finished_at`, and then lost a rank */
+    bool finished_elsewhere; /* another machine's launcher has said so */
     phase phase;
     double remaining_s;    /* of the phase */
     bool stop_requested;   /* by a signal, or by the supervisor after a failure */
@@ -98,6 +99,10 @@ static void note_failure(supervisor *self, int rank, int status) {
 
 /* ---- A job that outlives its ranks ----------------------------------------------------------- */
 
+static bool is_ending(const supervisor *self) {
+    return self->finished > 0 || self->finished_elsewhere;
+}
+
 static void note_loss(supervisor *self, int local_rank, int status) {
     run_rank *rank = &self->ranks[local_rank];
     say_failure("", self->job->first_rank + local_rank, status);
@@ -116,22 +121,19 @@ static bool only_latecomers_run(const supervisor *self) {
     for (int i = 0; i < self->job->ranks; i++)
         if (self->ranks[i].pid && !self->ranks[i].is_outside)
             return false;
-    return self->finished > 0;
+    return is_ending(self);
 }
 
 /* Once a rank has finished, a replacement could only start the job again. */
 static void replace_lost_ranks(supervisor *self) {
     const run_job *job = self->job;
-    for (int i = 0; i < job->ranks && self->finished == 0 && self->restarts < job->restarts; i++) {
+    for (int i = 0; i < job->ranks && !is_ending(self) && self->restarts < job->restarts; i++) {
         if (!self->ranks[i].is_lost)
             continue;
         cli_say("replacing rank %d (restart %d of %d)", job->first_rank + i, ++self->restarts,
                 job->restarts);
         self->running += run_rank_start(&self->ranks[i], job, i, self->group, &self->notices) == 0;
     }
-    for (int i = 0; i < job->ranks && job->remote_ranks > 0 && self->finished == 0; i++)
-        if (self->ranks[i].is_lost && !self->ranks[i].is_reported)
-            run_rank_report_death(&self->ranks[i], job, i);
     int left = self->running + self->finished + job->remote_ranks;
     if (left >= job->min_ranks) {
         enter(self, RUNNING, INFINITY);
@@ -161,8 +163,48 @@ static void drop_latecomers(supervisor *self) {
 
 /* The ranks of other machines are taken to have ended like those that finished here. */
 static bool has_finished(const supervisor *self) {
-    return self->finished > 0 && !self->lost_later &&
+    return is_ending(self) && !self->lost_later &&
            self->finished + self->job->remote_ranks >= self->job->min_ranks;
+}
+
+static bool can_spare_a_rank(const supervisor *self) {
+    const run_job *job = self->job;
+    return (self->restarts < job->restarts && !is_ending(self)) ||
+           self->running - 1 + self->finished + job->remote_ranks >= job->min_ranks;
+}
+
+/* The rank counts as lost at once, since a process that hangs in the kernel may never end. The
+ * ranks of a suspended launcher are stopped on purpose. */
+static void kill_frozen_rank(supervisor *self, const gs_notice *notice) {
+    run_rank *rank = &self->ranks[notice->local_rank];
+    bool is_left_out = notice->kind == GS_NOTICE_LEFT_OUT;
+    if (self->phase >= REPORTING || run_is_stopped(getppid()) ||
+        !(is_left_out || can_spare_a_rank(self)) || !run_rank_kill_frozen(rank, notice->pid))
+        return;
+    cli_say("killing rank %d, which does not answer; the job %s",
+            self->job->first_rank + notice->local_rank,
+            is_left_out ? "has gone on without it" : "is waiting for it");
+    rank->pid = 0;
+    rank->is_outside = is_left_out;
+    self->running--;
+    note_loss(self, notice->local_rank, W_EXITCODE(0, SIGKILL));
+}
+
+static void on_notices(supervisor *self) {
+    for (gs_notice notice; run_notices_next(&self->notices, self->job, &notice);) {
+        run_rank *rank = &self->ranks[notice.local_rank];
+        if (notice.kind == GS_NOTICE_MEMBER || notice.kind == GS_NOTICE_VIEW) {
+            rank->has_joined |= notice.kind == GS_NOTICE_MEMBER;
+            rank->is_outside = !rank->has_joined;
+            self->notices.job_has_run |= rank->has_joined;
+        } else if (notice.kind == GS_NOTICE_FINISHED) {
+            self->finished_elsewhere = true;
+        } else {
+            kill_frozen_rank(self, &notice);
+        }
+    }
+    if (self->phase == RUNNING && self->running > 0 && only_latecomers_run(self))
+        enter(self, FINISHING, FINISHING_S);
 }
 
 /* ---- Events ---------------------------------------------------------------------------------- */
@@ -308,7 +350,7 @@ static void watch(supervisor *self) {
                                         {self->child_signals, POLLIN, 0},
                                         {self->notices.listener, POLLIN, 0}};
         wait_for_events(self, events);
-        run_notices_read(&self->notices, self->job, self->ranks);
+        on_notices(self);
         if (events[0].revents)
             on_launcher(self);
         else if (events[1].revents)
@@ -390,7 +432,7 @@ int run_supervise(const run_job *job, int launcher) {
     run_kill_descendants();
     for (int i = 0; i < job->ranks; i++)
         run_rank_close_outputs(&self.ranks[i]);
-    gs_socket_close(&self.notices.listener);
+    run_notices_close(&self.notices, job, self.exit_status == 0 && !self.stop_signal);
     if (self.relay && started && !finish_output(&self) && self.exit_status == 0)
         self.exit_status = CLI_FAILED;
     free(self.ranks);

@@ -1,0 +1,87 @@
+/* A rank of a job that recovers, which the tests steer through files in its directory.
+ *
+ * It writes its process id to rankRANK when it starts, and to ofN-RANK whenever it is one of N. It
+ * waits while hold-start exists, and before its first recovery while hold-recover does. The job
+ * ends once `stop` exists. MACHINE is its host name, and GRADIENT what it adds to each step's sum.
+ */
+#include "base/system.h"
+#include "cli/measure/measure.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define REPLACES_LIBC __attribute__((visibility("default")))
+
+static const char *variable(const char *name, const char *otherwise) {
+    const char *value = getenv(name);
+    return value ? value : otherwise;
+}
+
+static void wait_while(const char *path) {
+    while (access(path, F_OK) == 0)
+        gs_sleep(0.01);
+}
+
+REPLACES_LIBC int gethostname(char *name, size_t len) {
+    snprintf(name, len, "%s", variable("MACHINE", "only"));
+    return 0;
+}
+
+REPLACES_LIBC int fsync(int fd) {
+    wait_while("hold-storage");
+    return (int)syscall(SYS_fsync, fd);
+}
+
+static void check(gradsync_status status) {
+    if (status == GRADSYNC_OK)
+        return;
+    printf("%s: %s\n", gradsync_status_name(status), gradsync_last_error());
+    exit(EXIT_FAILURE);
+}
+
+static void record_pid(const char *kind) {
+    char path[64];
+    snprintf(path, sizeof path, "%s%s", kind, variable("RANK", "0"));
+    FILE *file = fopen(path, "w");
+    if (!file || fprintf(file, "%d\n", getpid()) < 0 || fclose(file) != 0)
+        exit(EXIT_FAILURE);
+}
+
+static void recover(const cli_member *member, const gradsync_tensor *state) {
+    char kind[32];
+    check(gradsync_group_recover(member->group, state, 1, member->stream, NULL));
+    snprintf(kind, sizeof kind, "of%d-", gradsync_num_workers(member->group));
+    record_pid(kind);
+}
+
+int main(void) {
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    record_pid("rank");
+    wait_while("hold-start");
+    cli_member member;
+    bool on_gpu = strcmp(variable("TEST_MEMORY", "host"), "cuda") == 0;
+    check(cli_member_open(on_gpu ? GRADSYNC_MEMORY_CUDA : GRADSYNC_MEMORY_HOST,
+                          (gradsync_group_config){0}, &member));
+    record_pid("made");
+    wait_while("hold-recover");
+    double largest = 0;
+    gradsync_tensor state = {sizeof state, "largest", &largest, 1, GRADSYNC_F64, .on_host = true};
+    recover(&member, &state);
+    for (;; gs_sleep(0.01)) {
+        double values[] = {strtod(variable("GRADIENT", "1"), NULL), access("stop", F_OK) == 0};
+        if (gradsync_all_reduce_scalars(member.group, values, 2, GRADSYNC_MAX) != GRADSYNC_OK) {
+            recover(&member, &state);
+            continue;
+        }
+        largest = values[0] > largest ? values[0] : largest;
+        if (values[1] > 0)
+            break;
+    }
+    printf("rank %s ends as %d of %d with %g\n", variable("RANK", "0"), gradsync_rank(member.group),
+           gradsync_num_workers(member.group), largest);
+    cli_member_close(&member);
+    return EXIT_SUCCESS;
+}
