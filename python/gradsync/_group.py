@@ -449,7 +449,10 @@ class Group:
     def checkpoint_load(
         self, path: str | os.PathLike[str], tensors: Tensors, *, stream: Stream = None
     ) -> None:
-        """Collective; blocks. Fills the arrays and Shards. A refusal changes nothing."""
+        """Collective; blocks. Fills the arrays and Shards. A refusal changes nothing.
+
+        `path` is a safetensors file, or a Hugging Face index or folder.
+        """
         table, buffers = self._list(tensors, writes=True)
         file, on = text("path", os.fsencode(path)), stream_for(stream, buffers, self._device)
         self._handle.call(library.gradsync_checkpoint_load, file, table, len(table), on)

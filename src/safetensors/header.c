@@ -94,6 +94,13 @@ static bool read_shape(gs_json *json, gs_shape *shape) {
     return gs_json_numbers(json, shape->of, GS_MAX_DIMENSIONS, &shape->num_dimensions);
 }
 
+bool gs_file_tensor_dtype(const gs_file_tensor *tensor, gradsync_dtype *dtype) {
+    for (*dtype = 0; (int)*dtype < GS_DTYPES; ++*dtype)
+        if (strcmp(gs_dtype_name(*dtype), tensor->dtype) == 0)
+            return true;
+    return false;
+}
+
 gs_shape gs_file_tensor_shape(const gs_file_tensor *tensor) {
     gs_shape shape = {0};
     read_shape(&(gs_json){tensor->shape_text, tensor->shape_text}, &shape);
@@ -210,13 +217,9 @@ static bool index_by_name(const parser *self) {
     return true;
 }
 
-static bool parse(parser *self, const char *end) {
-    if (!gs_json_object(&self->json, read_member, self))
-        return false;
-    gs_json_accept(&self->json, "");
-    if (self->json.at != end)
-        return gs_json_expected(&self->json, "only white space");
-    return check_ranges(self->header) && index_by_name(self);
+static bool parse(parser *self, size_t length) {
+    return gs_json_object(&self->json, read_member, self) && gs_json_end(&self->json, length) &&
+           check_ranges(self->header) && index_by_name(self);
 }
 
 gradsync_status gs_file_header_parse(char *text, size_t length, gs_file_header *header) {
@@ -231,7 +234,7 @@ gradsync_status gs_file_header_parse(char *text, size_t length, gs_file_header *
     gradsync_status status = GRADSYNC_OK;
     if (!header->tensors || !self.checksums)
         status = gs_out_of_memory("a file's header");
-    else if (!parse(&self, text + length))
+    else if (!parse(&self, length))
         status = gs_error(GRADSYNC_ERR_FILE, "its header is damaged or unsupported: %s",
                           gradsync_last_error());
     free(self.checksums);

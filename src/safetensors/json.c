@@ -1,4 +1,4 @@
-/* The part of JSON that a safetensors header uses. */
+/* The part of JSON that safetensors headers and indexes use. */
 #include "safetensors/safetensors.h"
 
 #include "base/text.h"
@@ -15,7 +15,7 @@ bool gs_json_accept(gs_json *json, const char *token) {
 }
 
 bool gs_json_expected(const gs_json *json, const char *what) {
-    return gs_error(false, "expected %s at byte %td of the header", what, json->at - json->start);
+    return gs_error(false, "expected %s at byte %td of its JSON", what, json->at - json->start);
 }
 
 /* Returns 0 unless "\uXXXX" is next. */
@@ -121,4 +121,54 @@ bool gs_json_object(gs_json *json, bool (*read_value)(void *context, const char 
             return false;
     } while (gs_json_accept(json, ","));
     return gs_json_accept(json, "}") || gs_json_expected(json, "',' or '}'");
+}
+
+enum {
+    MAX_DEPTH = 32
+};
+
+typedef struct skipper {
+    gs_json *json;
+    int depth;
+} skipper;
+
+/* The last three words are not JSON, but Python writes them. */
+static bool skip_scalar(gs_json *json) {
+    static const char *const words[] = {"null", "true", "false", "NaN", "Infinity", "-Infinity"};
+    for (size_t i = 0; i < sizeof words / sizeof *words; i++)
+        if (gs_json_accept(json, words[i]))
+            return true;
+    if (*json->at == '"')
+        return gs_json_string(json, &(const char *){NULL});
+    if (strspn(json->at + (*json->at == '-'), "0123456789") == 0)
+        return gs_json_expected(json, "a value");
+    json->at += strspn(json->at, "0123456789+-.eE");
+    return true;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): MAX_DEPTH bounds it
+static bool skip_value(void *context, const char *key) {
+    const skipper *outer = context;
+    gs_json *json = outer->json;
+    skipper inner = {json, outer->depth + 1};
+    if (inner.depth > MAX_DEPTH)
+        return gs_error(false, "its values are nested more than %d deep", MAX_DEPTH);
+    if (!gs_json_accept(json, "["))
+        return *json->at == '{' ? gs_json_object(json, skip_value, &inner) : skip_scalar(json);
+    if (gs_json_accept(json, "]"))
+        return true;
+    do {
+        if (!skip_value(&inner, key))
+            return false;
+    } while (gs_json_accept(json, ","));
+    return gs_json_accept(json, "]") || gs_json_expected(json, "',' or ']'");
+}
+
+bool gs_json_skip(gs_json *json) {
+    return skip_value(&(skipper){json, 0}, NULL);
+}
+
+bool gs_json_end(gs_json *json, size_t length) {
+    gs_json_accept(json, "");
+    return json->at == json->start + length || gs_json_expected(json, "only white space");
 }

@@ -175,10 +175,46 @@ Test(layout, a_safetensors_header_gives_its_floating_point_tensors, .init = shel
 
 Test(layout, a_bad_safetensors_file_is_refused, .init = shell_enter, .fini = shell_leave) {
     write_header("i.safetensors", "{" ENTRY("i", "U8", "[1]", "[0,1]") "}");
-    write_header("q.safetensors", "{" ENTRY("q", "F8_E4M3", "[1]", "[0,1]") "}");
+    write_header("q.safetensors", "{" ENTRY("q", "C64", "[1]", "[0,8]") "}");
     write_file("lfs.safetensors", "version 1\noid sha256:0\n");
     assert_refused("gradsync plan i.safetensors", 2, "no floating-point tensors");
-    assert_refused("gradsync plan q.safetensors", 2, "\"q\" has dtype F8_E4M3");
+    assert_refused("gradsync plan q.safetensors", 2, "\"q\" has dtype C64");
     assert_refused("gradsync plan lfs.safetensors", 2, "Git LFS");
     assert_refused("head -c 20 q.safetensors | gradsync plan -", 2, "truncated");
+}
+
+Test(layout, quantised_tensors_have_bf16_gradients, .init = shell_enter, .fini = shell_leave) {
+    write_header("q.safetensors", "{" ENTRY("w", "F8_E4M3", "[4,8]", "[0,32]") "," ENTRY(
+                                      "scales", "F8_E8M0", "[1]", "[32,33]") "}");
+    cli_layout layout;
+    cr_assert(cli_layout_load("q.safetensors", &layout), "%s", gradsync_last_error());
+    cr_assert(layout.num_tensors == 1 && cli_layout_bytes(&layout) == 64);
+    cli_layout_free(&layout);
+    outcome result = shell("gradsync plan q.safetensors");
+    assert_status(result, 0);
+    assert_contains(result.err, "BF16");
+}
+
+Test(layout, a_model_in_several_files_is_planned_whole, .init = shell_enter, .fini = shell_leave) {
+    assert_status(shell("mkdir gpt2 bert"), 0);
+    write_header("gpt2/m-00001-of-00002.safetensors",
+                 "{" ENTRY("z", "F32", "[2]", "[0,8]") "," ENTRY("a", "F32", "[1]", "[8,12]") "}");
+    write_header("gpt2/m-00002-of-00002.safetensors",
+                 "{" ENTRY("z", "F32", "[2]", "[0,8]") "," ENTRY("b", "F16", "[3]", "[8,14]") "}");
+    write_file("gpt2/model.safetensors.index.json",
+               "{\"weight_map\":{\"b\":\"m-00002-of-00002.safetensors\","
+               "\"a\":\"m-00001-of-00002.safetensors\",\"z\":\"m-00001-of-00002.safetensors\"}}");
+    static const char *const paths[] = {"gpt2", "gpt2/model.safetensors.index.json"};
+    cli_layout layout;
+    for (size_t i = 0; i < 2; i++) {
+        cr_assert(cli_layout_load(paths[i], &layout), "%s", gradsync_last_error());
+        cr_assert_eq(layout.num_tensors, 3);
+        for (size_t id = 0; id < 3; id++)
+            cr_assert_eq(*layout.tensors[id].name, "baz"[id]);
+        cli_layout_free(&layout);
+    }
+    assert_contains(shell("gradsync plan bert").out, "199 tensors");
+    assert_contains(shell("gradsync plan gpt2/m-00001*").err, "one of a model's several files");
+    assert_refused("rm gpt2/m-00002*; gradsync plan gpt2", 2, "m-00002-of-00002.safetensors");
+    assert_refused("mkdir empty; gradsync plan empty", 2, "directory without");
 }

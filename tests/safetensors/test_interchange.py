@@ -122,9 +122,10 @@ class Interchange(unittest.TestCase):
         arrays = load_file(model)
         self.assertEqual(arrays["fc.weight"].shape, (1000, 512))
         self.assert_loads_as(model, arrays)
+        self.assert_loads_as(model.parent, arrays)
         floats = sum(array.dtype.kind == "f" for array in arrays.values())
         self.assertLess(floats, len(arrays))
-        plan = subprocess.check_output([BUILD / "gradsync", "plan", model], text=True)
+        plan = subprocess.check_output([BUILD / "gradsync", "plan", model.parent], text=True)
         self.assertIn(f"{floats} tensors", plan)
 
 

@@ -7,6 +7,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,7 +20,8 @@ void cli_layout_uniform(size_t tensors, size_t count, gradsync_dtype dtype, cli_
     enum {
         NAME_SIZE = 32
     };
-    *layout = (cli_layout){"uniform", cli_allocate(tensors, sizeof(cli_tensor)), tensors, ""};
+    *layout =
+        (cli_layout){"uniform", cli_allocate(tensors, sizeof(cli_tensor)), .num_tensors = tensors};
     for (size_t i = 0; i < tensors; i++) {
         layout->tensors[i] = (cli_tensor){cli_allocate(NAME_SIZE, 1), count, .dtype = dtype};
         snprintf(layout->tensors[i].name, NAME_SIZE, "tensor%zu", i);
@@ -42,7 +44,7 @@ size_t cli_layout_bytes(const cli_layout *layout) {
 
 /* ---- Safetensors files ----------------------------------------------------------------------- */
 
-/* Turns the header of a safetensors file into a layout. */
+/* Turns the headers of a model's safetensors files into a layout. */
 
 /* Judges by the name, or else by the first bytes, of which the file has given `size`. */
 static bool is_safetensors(const char *name, const char prefix[GS_HEADER_PREFIX_BYTES],
@@ -53,79 +55,114 @@ static bool is_safetensors(const char *name, const char prefix[GS_HEADER_PREFIX_
            (size == GS_HEADER_PREFIX_BYTES && memcmp(prefix + 4, "\0\0\0\0", 4) == 0);
 }
 
-static bool is_integer(const char *dtype) {
-    return strcmp(dtype, "BOOL") == 0 ||
-           ((dtype[0] == 'I' || dtype[0] == 'U') && isdigit((unsigned char)dtype[1]));
+static bool has_number_after(const char *dtype, const char *letters) {
+    return *dtype && strchr(letters, *dtype) && isdigit((unsigned char)dtype[1]);
+}
+
+/* F8_E8M0 holds the scales of a block format. */
+static bool has_no_gradient(const char *dtype) {
+    return strcmp(dtype, "BOOL") == 0 || strcmp(dtype, "F8_E8M0") == 0 ||
+           has_number_after(dtype, "IU");
+}
+
+static bool is_quantised(const char *dtype) {
+    return has_number_after(dtype, "F") && strtol(dtype + 1, NULL, 10) <= 8;
 }
 
 static bool add_tensor(cli_layout *layout, const gs_file_tensor *found) {
-    gradsync_dtype dtype = GRADSYNC_F32;
-    while (gs_dtype_is_float(dtype) && strcmp(gs_dtype_name(dtype), found->dtype) != 0)
-        dtype++;
-    if (!gs_dtype_is_float(dtype))
+    gradsync_dtype dtype = GRADSYNC_BF16;
+    if (is_quantised(found->dtype))
+        layout->has_quantised = true;
+    else if (!gs_file_tensor_dtype(found, &dtype))
         return gs_error(false,
                         "tensor \"%.1024s\" has dtype %.20s; gradients are F32, F16, BF16 or F64",
                         found->name, found->dtype);
     gs_shape shape = gs_file_tensor_shape(found);
     size_t size = strlen(found->name) + 1;
-    cli_tensor *tensor = &layout->tensors[layout->num_tensors];
+    layout->tensors = cli_grow(layout->tensors, layout->num_tensors, sizeof *layout->tensors);
+    cli_tensor *tensor = &layout->tensors[layout->num_tensors++];
     *tensor = (cli_tensor){.name = memcpy(cli_allocate(size, 1), found->name, size),
                            .count = found->count,
                            .rows = shape.num_dimensions > 1 ? shape.of[0] : 0,
-                           .dtype = dtype,
-                           .ready = layout->num_tensors};
-    layout->num_tensors++;
+                           .dtype = dtype};
     gs_make_plain(tensor->name);
     return true;
 }
 
-/* Backward usually finishes a model's last tensor first. */
-static int last_first(const void *left, const void *right) {
+static int by_position(const void *left, const void *right) {
     const gs_file_tensor *a = left, *b = right;
-    return (a->position < b->position) - (a->position > b->position);
+    return (a->position > b->position) - (a->position < b->position);
 }
 
 static bool add_tensors(gs_file_header *header, cli_layout *layout) {
-    size_t elements = 0;
-    qsort(header->tensors, header->num_tensors, sizeof *header->tensors, last_first);
-    layout->tensors = cli_allocate(header->num_tensors + 1, sizeof *layout->tensors);
-    for (size_t i = 0; i < header->num_tensors; i++) {
-        if (is_integer(header->tensors[i].dtype))
-            continue;
-        if (!add_tensor(layout, &header->tensors[i]))
+    qsort(header->tensors, header->num_tensors, sizeof *header->tensors, by_position);
+    for (size_t i = 0; i < header->num_tensors; i++)
+        if (!has_no_gradient(header->tensors[i].dtype) && !add_tensor(layout, &header->tensors[i]))
             return false;
-        if ((elements += header->tensors[i].count) > CLI_MAX_ELEMENTS)
-            return gs_error(false, "more than 2^48 elements in all");
-    }
-    return layout->num_tensors > 0 || gs_error(false, "it has no floating-point tensors");
+    return true;
 }
 
-static bool read_header(const char *prefix, FILE *file, cli_layout *layout) {
+/* Reads on from the prefix to the end of the header. */
+static bool read_header(const char *prefix, FILE *stream, const gs_model_file *file,
+                        cli_layout *layout) {
     size_t length = 0;
     if (gs_file_header_length(prefix, &length) != GRADSYNC_OK)
         return false;
     char *text = cli_allocate(length + 1, 1);
     gs_file_header header = {0};
     bool parsed;
-    if (feof(file) || ferror(file) || fread(text, 1, length, file) < length)
-        parsed = gs_error(false, "%s", ferror(file) ? strerror(errno) : "its header is truncated");
+    if (feof(stream) || ferror(stream) || fread(text, 1, length, stream) < length)
+        parsed =
+            gs_error(false, "%s", ferror(stream) ? strerror(errno) : "its header is truncated");
     else
         parsed = gs_file_header_parse(text, length, &header) == GRADSYNC_OK &&
-                 add_tensors(&header, layout);
+                 gs_model_file_select(file, &header) == GRADSYNC_OK && add_tensors(&header, layout);
     gs_file_header_free(&header);
     free(text);
+    layout->is_part = !file->entries &&
+                      fnmatch("*[0-9]-of-[0-9]*.safetensors", file->path, 0) == 0 &&
+                      fnmatch("*-of-00001.*", file->path, 0) != 0;
     return parsed;
 }
 
-/* Reads on from the prefix to the end of the header. A call that fails has set
- * gradsync_last_error(). */
-static bool layout_read_safetensors(const char *name, const char prefix[GS_HEADER_PREFIX_BYTES],
-                                    FILE *file, cli_layout *layout) {
-    *layout = (cli_layout){.name = name};
-    if (read_header(prefix, file, layout))
+/* Backward usually finishes a model's last tensor first. */
+static bool put_last_first(cli_layout *layout) {
+    size_t count = layout->num_tensors, elements = 0;
+    for (size_t i = 0; i < count; i++) {
+        cli_tensor *tensor = &layout->tensors[i], *mirror = &layout->tensors[count - 1 - i];
+        if (tensor < mirror) {
+            cli_tensor first = *tensor;
+            *tensor = *mirror;
+            *mirror = first;
+        }
+        tensor->ready = i;
+        if (tensor->count > CLI_MAX_ELEMENTS - elements)
+            return gs_error(false, "more than 2^48 elements in all");
+        elements += tensor->count;
+    }
+    return count > 0 || gs_error(false, "it has no floating-point tensors");
+}
+
+static bool complete(const char *name, bool was_read, cli_layout *layout) {
+    layout->name = name;
+    if (was_read && put_last_first(layout))
         return true;
     cli_layout_free(layout);
     return gs_error(false, "%s: %s", name, gradsync_last_error());
+}
+
+static gradsync_status read_model_file(void *layout, const gs_model_file *file) {
+    char prefix[GS_HEADER_PREFIX_BYTES] = {0};
+    struct stat status;
+    if (stat(file->path, &status) == 0 && !S_ISREG(status.st_mode))
+        return gs_error(GRADSYNC_ERR_FILE, "it is not a regular file");
+    FILE *stream = fopen(file->path, "rb");
+    if (!stream)
+        return gs_error(GRADSYNC_ERR_FILE, "%s", strerror(errno));
+    (void)!fread(prefix, 1, sizeof prefix, stream);
+    bool parsed = read_header(prefix, stream, file, layout);
+    fclose(stream);
+    return parsed ? GRADSYNC_OK : GRADSYNC_ERR_FILE;
 }
 
 /* ---- Loading --------------------------------------------------------------------------------- */
@@ -176,7 +213,8 @@ static bool parse_stream(const char *name, FILE *file, cli_layout *layout) {
     char prefix[GS_HEADER_PREFIX_BYTES] = {0};
     size_t size = fread(prefix, 1, sizeof prefix, file);
     if (is_safetensors(name, prefix, size))
-        return layout_read_safetensors(name, prefix, file, layout);
+        return complete(name, read_header(prefix, file, &(gs_model_file){.path = name}, layout),
+                        layout);
     char *bytes = memcpy(cli_grow(NULL, 0, BLOCK), prefix, size);
     size += fread(bytes + size, 1, BLOCK - size, file);
     while (!feof(file) && !ferror(file) && size < limit) {
@@ -196,13 +234,21 @@ static bool parse_stream(const char *name, FILE *file, cli_layout *layout) {
 }
 
 bool cli_layout_load(const char *source, cli_layout *layout) {
+    *layout = (cli_layout){0};
     if (strcmp(source, "-") == 0)
         return parse_stream("standard input", stdin, layout);
+    gs_model model;
+    bool is_found = gs_model_find(source, &model) == GRADSYNC_OK;
+    if (is_found && (model.has_index || model.was_in_folder))
+        return complete(source, gs_model_visit(&model, read_model_file, layout) == GRADSYNC_OK,
+                        layout);
     struct stat status;
     bool is_file = stat(source, &status) == 0 && !S_ISDIR(status.st_mode);
     const cli_shipped_layout *shipped = is_file ? NULL : find_shipped(source);
     if (shipped)
         return cli_layout_parse(shipped->name, shipped->bytes, shipped->size, layout);
+    if (!is_found)
+        return complete(source, false, layout);
     FILE *file = fopen(source, "rb");
     if (!file)
         return gs_error(false, "cannot open '%s': %s; the shipped layouts are %s", source,

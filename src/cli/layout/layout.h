@@ -26,6 +26,8 @@ typedef struct cli_layout {
     cli_tensor *tensors; /* in the order in which backward finishes them */
     size_t num_tensors;
     char ignored_columns[128]; /* their names, or empty */
+    bool has_quantised;        /* floating-point tensors of 8 bits or fewer, which count as BF16 */
+    bool is_part;              /* its file is named as one of several */
 } cli_layout;
 
 /* Makes a synthetic layout whose tensors all have `count` elements. */
@@ -52,7 +54,7 @@ bool cli_layout_parse(const char *name, const void *bytes, size_t size, cli_layo
 
 /* ---- Loading --------------------------------------------------------------------------------- */
 
-/* Loads a layout: a shipped one, a user's table or a safetensors file. bench/layouts/README.md
+/* Loads a layout: a shipped one, a user's table or a published model. bench/layouts/README.md
  * describes the formats. A call that fails has set gradsync_last_error(). */
 
 /* `source` is a path, "-" for standard input, or the start of a shipped layout's name. */

@@ -47,6 +47,15 @@ void cli_reducer_options_load_layout(const cli_reducer_options *self, const char
     if (*layout->ignored_columns)
         cli_say("%s: ignoring %s; the known columns are name, shape, ready and dtype", layout->name,
                 layout->ignored_columns);
+    if (layout->has_quantised && !self->dtype_name)
+        cli_say(
+            "%s: counting its tensors of 8 bits or fewer as BF16, which their gradients usually "
+            "are; --dtype chooses another type",
+            layout->name);
+    if (layout->is_part)
+        cli_say("%s: this is only one of a model's several files; for the whole model, give the "
+                "index that lists them",
+                layout->name);
     for (size_t i = 0; self->dtype_name && i < layout->num_tensors; i++)
         layout->tensors[i].dtype = self->dtype;
 }

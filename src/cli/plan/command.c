@@ -247,7 +247,7 @@ static void read_options(int argc, char **argv, plan_options *chosen) {
              "Draws the buckets in which a model's gradients would be sent between GPUs: what is\n"
              "flattened or goes in place, transfers, launches, memory and bytes. Needs no GPU.\n\n"
              "LAYOUT is one of\n  %s\n"
-             "or a .safetensors file,\n"
+             "or a .safetensors file, or a Hugging Face index or folder,\n"
              "or a file ('-' for standard input) with a header line and a row per tensor:\n"
              "  name,shape,ready\n  fc.weight,10x64,1\n  fc.bias,10,0\n"
              "'ready' is the order in which backward finishes them; without it, the last is first.",

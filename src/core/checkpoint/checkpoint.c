@@ -7,6 +7,7 @@
 #include "safetensors/safetensors.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* ---- The call -------------------------------------------------------------------------------- */
 
@@ -110,6 +111,9 @@ gradsync_status gs_checkpoint_run(gs_checkpoint request, const gradsync_tensor *
     if (status == GRADSYNC_OK)
         status = run(&request);
     status = gs_group_return(request.group, status, request.stream);
+    if (status != GRADSYNC_OK && request.has_changed_tensors &&
+        !strstr(gradsync_last_error(), "partly loaded"))
+        gs_set_error("%.3900s; the tensors are partly loaded", gradsync_last_error());
     gs_tensor_list_free(&request.tensors);
     free(request.buffer);
     return status;

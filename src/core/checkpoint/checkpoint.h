@@ -24,6 +24,7 @@ typedef struct gs_checkpoint {
     char *buffer;  /* GS_SCRATCH_BYTES on the host */
     char *scratch; /* as many in the group's memory; with host memory it is `buffer` */
     double reported_at;
+    bool has_changed_tensors; /* a load has begun to deliver */
 } gs_checkpoint;
 
 /* Collective. Checks the arguments, waits for the stream, and calls `run` on every rank. */
@@ -56,6 +57,53 @@ typedef gradsync_status gs_file_access(void *context, const gs_piece *piece, cha
  * status on all ranks. */
 gradsync_status gs_move_tensors(gs_checkpoint *call, const size_t *order, gs_file_access *access,
                                 void *context);
+
+/* ---- Widening -------------------------------------------------------------------------------- */
+
+/* Whether a load turns the one type into the other. */
+bool gs_widens(gradsync_dtype from, gradsync_dtype to);
+/* The elements lie at the start of `bytes`, which has room for the wider ones. */
+void gs_widen(char *bytes, size_t count, gradsync_dtype from, gradsync_dtype to);
+
+/* ---- The files to load ----------------------------------------------------------------------- */
+
+/* Rank 0's side of a load. What is wrong with a file is FILE. */
+
+/* An open file. One that replaces it meanwhile does not disturb the load. */
+typedef struct gs_source_file {
+    int descriptor;
+    struct stat when_opened;
+    struct gs_source_file *next;
+    char name[]; /* for messages; empty if it is the path that was given */
+} gs_source_file;
+
+/* A tensor that the caller has asked for, and where it lies. */
+typedef struct gs_wanted {
+    const gradsync_tensor *tensor;
+    const gs_source_file *file; /* NULL until it has been found */
+    size_t at, bytes;           /* in the file */
+    gradsync_dtype dtype;       /* in the file */
+    bool has_checksum, needs_checksum;
+    uint32_t expected_checksum;
+    _Atomic uint32_t checksum; /* of what has been read; it starts at 0 */
+} gs_wanted;
+
+/* It starts zeroed. */
+typedef struct gs_load_source {
+    gs_source_file *files; /* a list of those that hold a wanted tensor */
+    gs_wanted *wanted;     /* by id */
+    gs_wanted **sorted;    /* the same, in whichever order was needed last */
+} gs_load_source;
+
+/* Reads the headers, and finds each of the call's tensors. Close it even if this fails. */
+gradsync_status gs_load_source_open(gs_load_source *source, gs_checkpoint *call);
+/* Reads from byte `at` of a tensor, through a descriptor of its file. Any thread may call this. */
+gradsync_status gs_load_source_read(const gs_wanted *wanted, int descriptor, size_t at, char *bytes,
+                                    size_t count);
+/* Returns `status`, after it has put the file's name before the last error. */
+gradsync_status gs_source_file_error(const gs_source_file *file, gradsync_status status);
+gradsync_status gs_load_source_check_unchanged(const gs_load_source *source);
+void gs_load_source_close(gs_load_source *source);
 
 /* ---- Replacing a file ------------------------------------------------------------------------ */
 
