@@ -2,6 +2,7 @@
 #include "harness/gpu.h"
 #include "harness/suite.h"
 #include "harness/trainer.h"
+#include "recovery_soak.h"
 
 #include <pthread.h>
 
@@ -195,4 +196,41 @@ RANK_TEST(gpusim_recovery, a_failure_is_returned_once_aborted_launches_have_ende
     /* This stream follows nothing, so gpusim would find a race with a launch that was left. */
     CUDA(cudaMemsetAsync(values.data, 0, bytes_of(values), new_stream()));
     CUDA(cudaDeviceSynchronize());
+}
+
+/* ---- The soak -------------------------------------------------------------------------------- */
+
+/* A step that fails halfway leaves a capture that cannot be ended well, and then no graph. */
+static void *capture_whatever(void (*queue)(void)) {
+    cudaGraph_t graph = NULL;
+    cudaGraphExec_t executable = NULL;
+    CUDA(cudaStreamBeginCapture(me.stream, cudaStreamCaptureModeGlobal));
+    queue();
+    cudaError_t ended = cudaStreamEndCapture(me.stream, &graph);
+    (void)cudaGetLastError();
+    if (gradsync_group_status(me.group) == GRADSYNC_OK) {
+        CUDA(ended);
+        CUDA(cudaGraphInstantiate(&executable, graph, 0));
+    }
+    if (graph)
+        CUDA(cudaGraphDestroy(graph));
+    return executable;
+}
+
+static void launch(void *executable) {
+    replay(executable, 1);
+}
+
+static void destroy(void *executable) {
+    CUDA(cudaGraphExecDestroy(executable));
+}
+
+static const graph_calls graphs = {capture_whatever, launch, destroy};
+
+Test(gpusim_recovery_soak, graphs) {
+    soak((soak_kind){.graphs = &graphs}, 9, 1);
+}
+
+Test(slow_gpusim_recovery_soak, graphs) {
+    soak((soak_kind){.graphs = &graphs}, 9000, 200);
 }

@@ -224,7 +224,9 @@ gradsync_status gradsync_all_reduce_scalars(gradsync_group *group, double *value
         return gs_error(GRADSYNC_ERR_ARGUMENT, "all_reduce_scalars: values is NULL");
     gs_call call = {
         .kind = GS_CALL_SCALARS, .dtype = GRADSYNC_F64, .op = (uint8_t)op, .count = count};
-    return gs_group_return(group, run_on_host(group, call, values), GS_NO_STREAM);
+    GS_TRY(gs_group_return(group, run_on_host(group, call, values), GS_NO_STREAM));
+    gs_admit_newcomer_between_replays(group);
+    return GRADSYNC_OK;
 }
 
 gradsync_status gradsync_broadcast_host(gradsync_group *group, void *data, size_t bytes, int root) {
@@ -260,8 +262,7 @@ static gradsync_status wait_for_work(const gradsync_group *group) {
     GS_TRY(gs_group_check(group));
     GS_TRY(gs_group_check_not_captured(group));
     GS_TRY(gs_group_wait(group));
-    /* A loop of graph replays may make no other call. The work so far is good, so the next call
-     * reports the newcomer. */
+    gs_admit_newcomer_between_replays(group);
     (void)gs_admit_newcomer_if_polling(group);
     return GRADSYNC_OK;
 }

@@ -236,6 +236,7 @@ typedef struct gs_admission {
     atomic_int polls;          /* that thread's queries since its last transfer */
     const gradsync_reducer *first_reducer; /* the one whose step opens an iteration of training */
     uint64_t iterations;
+    bool has_graph; /* a step has been captured, and its replays make no call */
 } gs_admission;
 
 typedef struct gs_elastic {
@@ -270,7 +271,13 @@ static inline bool gs_newcomer_waits(const gradsync_group *group) {
 /* Call it between two updates. If a newcomer waits, it completes the queued work and gives JOINED.
  */
 gradsync_status gs_admit_newcomer(const gradsync_group *group);
-/* The same for a call that only asks or meets, once the program seems to be waiting in a loop. */
+/* For a blocking call that has succeeded. The next call reports the newcomer, after the update. */
+static inline void gs_admit_newcomer_between_replays(const gradsync_group *group) {
+    if (gs_newcomer_waits(group) && group->elastic->admission.has_graph && !group->open_operation)
+        (void)gs_admit_newcomer(group);
+}
+
+/* As gs_admit_newcomer() for a call that only asks or meets, once the program is looping on it. */
 gradsync_status gs_admit_newcomer_if_polling(const gradsync_group *group);
 
 /* Safe in a signal handler. */

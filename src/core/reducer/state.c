@@ -253,9 +253,7 @@ static gradsync_status await_result(gradsync_reducer *reducer, gradsync_result *
     }
     reducer->result_seen_at = gs_reducer_current_state(reducer).exchanges;
     gs_write_output(result, &known, sizeof known);
-    /* Replays open no step. The next call reports the newcomer, after this step's update. */
-    if (reducer->in_graph && !reducer->group->open_operation)
-        (void)gs_admit_newcomer(reducer->group);
+    gs_admit_newcomer_between_replays(reducer->group);
     return GRADSYNC_OK;
 }
 

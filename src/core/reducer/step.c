@@ -122,15 +122,18 @@ static bool periods_have_ended(const gradsync_reducer *reducer) {
 /* One update may follow the steps of several reducers. It is certainly over when the first of them
  * steps again, or any of them a second time. */
 static gradsync_status admit_newcomer_before_step(gradsync_reducer *reducer, bool captured) {
-    if (!reducer->group->elastic || reducer->layout.holds_state)
+    if (!reducer->group->elastic)
         return GRADSYNC_OK;
     gs_admission *admission = &reducer->group->elastic->admission;
+    admission->has_graph |= captured;
+    if (gs_newcomer_waits(reducer->group))
+        admission->polls = 0;
+    if (reducer->layout.holds_state)
+        return GRADSYNC_OK;
     bool steps_again = reducer->stepped_in == admission->iterations &&
                        reducer->state.current_step == reducer->state.last_sync_step;
     if (!admission->first_reducer || steps_again)
         admission->first_reducer = reducer;
-    if (gs_newcomer_waits(reducer->group))
-        admission->polls = 0;
     admission->iterations += admission->first_reducer == reducer;
     reducer->stepped_in = admission->iterations;
     if (!gs_newcomer_waits(reducer->group) || captured || admission->first_reducer != reducer ||

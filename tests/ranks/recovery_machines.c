@@ -1,0 +1,65 @@
+/* Chosen faults between machines. */
+#include "harness/trainer.h"
+#include "machines.h"
+
+static bool cut_off_rank_0(void) {
+    bool is_cut = await_announced(3) && set_link(0, false);
+    announce_to_ranks();
+    return is_cut;
+}
+
+static void train_on_the_larger_side(void) {
+    move_to_machine(me.rank);
+    trainer own = start_trainer(1, true);
+    OK(recover_trainer(&own));
+    train_until(&own, 2);
+    announce();
+    await_announcements(4);
+    OK(gradsync_set_timeout(me.group, me.rank == 0 ? 1 : 3));
+    BREAKS(train_step(&own), me.rank == 0 ? "rank 1|ranks 1" : "rank 0");
+    if (me.rank == 0) {
+        FAILS(recover_trainer(&own), GRADSYNC_ERR_TIMEOUT, "majority", "1 of the group's 3");
+        return;
+    }
+    train_until(&own, 4);
+    CHECK_EQ(gradsync_num_workers(me.group), 2);
+    CHECK_EQ(count_lost_steps(&own), 0);
+}
+
+Test(gpusim_machines, only_the_majority_goes_on) {
+    pass_on_machines(
+        (job){.run = train_on_the_larger_side, .ranks = {3}, .supervise = cut_off_rank_0});
+}
+
+static bool replace_rank_0(void) {
+    if (!await_announced(1))
+        return false;
+    restart_rank(0);
+    return true;
+}
+
+/* The survivor cannot tell a death from a partition, and the replacement has no address to ask. */
+static void wait_for_the_other_machine(void) {
+    move_to_machine(me.rank);
+    trainer own = start_trainer(1, true);
+    OK(recover_trainer(&own));
+    if (!me.restarts) {
+        train_until(&own, 2);
+        meet();
+        if (me.rank == 0)
+            lose_rank(SIGKILL, 0);
+        await_failure();
+        announce();
+        OK(recover_trainer(&own));
+    }
+    while (gradsync_num_workers(me.group) == 1 && await_failure() == GRADSYNC_ERR_JOINED)
+        OK(recover_trainer(&own));
+    train_until(&own, 4);
+    CHECK_EQ(gradsync_rank(me.group), me.rank);
+    CHECK_EQ(count_lost_steps(&own), 0);
+}
+
+Test(gpusim_machines, a_replacement_is_found_and_breaks_the_tie) {
+    pass_on_machines(
+        (job){.run = wait_for_the_other_machine, .ranks = {2}, .supervise = replace_rank_0});
+}

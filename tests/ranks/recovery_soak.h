@@ -1,0 +1,56 @@
+/* What the two halves of the recovery soak share: the ranks' program, and the parent's faults. */
+#ifndef RANKS_RECOVERY_SOAK_H
+#define RANKS_RECOVERY_SOAK_H
+
+#include "harness/trainer.h"
+
+#include <stdatomic.h>
+
+enum {
+    SOAK_RANKS = 4,
+    SOAK_MIN_WORKERS = 2
+};
+
+#define SOAK_TIMEOUT_S 1.0
+
+/* A graph of whatever `queue` queues on me.stream. */
+typedef struct graph_calls {
+    void *(*capture)(void (*queue)(void));
+    void (*launch)(void *graph);
+    void (*destroy)(void *graph);
+} graph_calls;
+
+/* Every kind of job has ranks that are killed, replaced and stopped. */
+typedef struct soak_kind {
+    int machines; /* 0, 2 with a witness, or 3. They are cut off, and with a witness lose power */
+    bool saves;
+    bool loads; /* it also goes back to its checkpoint, and all its ranks are killed at once */
+    bool is_local_sgd;
+    bool has_slow_ranks, has_slow_starts;
+    const graph_calls *graphs;
+} soak_kind;
+
+/* In memory that the parent and the ranks share. */
+typedef struct soak_job {
+    soak_kind kind;
+    uint64_t seed;
+    _Atomic uint64_t groups[MAX_TRAINED_STEPS + 1]; /* by step: the generation and its size */
+    _Atomic int64_t newest_save;                    /* the step of the latest that returned OK */
+    atomic_bool has_state[SOAK_RANKS];    /* it has been audited since it was last disturbed */
+    atomic_bool has_given_up[SOAK_RANKS]; /* and waits to be replaced */
+    _Atomic double delay_s[SOAK_RANKS];   /* before its next step */
+    atomic_int audits, full_audits;       /* in the second, all ranks took part */
+    atomic_bool must_end;
+} soak_job;
+
+static inline int machine_of(const soak_kind *kind, int rank) {
+    return kind->machines == 2 ? rank / 2 : rank - (rank == 3);
+}
+
+/* The ranks' `run`, with a soak_job as its input. */
+void train_through_faults(void);
+
+/* Runs that many jobs of the kind, or the one of GRADSYNC_TEST_SEED. */
+void soak(soak_kind kind, uint64_t first_seed, int jobs);
+
+#endif
