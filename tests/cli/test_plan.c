@@ -66,7 +66,7 @@ Test(plan, the_command_works_wherever_it_is_moved) {
 Test(plan, mistakes_are_explained) {
     assert_refused("gradsync plan", 2, "name a layout: a file, or one of bert_base");
     assert_refused("gradsync plan absent.csv", 2, "cannot open 'absent.csv'");
-    assert_refused("gradsync plan .", 2, "Is a directory");
+    assert_refused("gradsync plan .", 2, "a directory without a .safetensors file");
     assert_refused("gradsync plan gpt2 bert", 2, "unexpected argument 'bert'");
     assert_refused("printf 'name;shape\\nw;1,024' | gradsync plan -", 2, "standard input, line 2");
     assert_refused("gradsync plan gpt2 --wire int8", 2, "needs one of auto|f32");
