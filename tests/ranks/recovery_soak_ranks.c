@@ -281,12 +281,13 @@ void train_through_faults(void) {
         OK(gradsync_set_timeout(me.group, SOAK_TIMEOUT_S));
         check_weights_and_counter();
         deal_samples();
-        if (own.kind->graphs)
-            own.graph = own.kind->graphs->capture(queue_step);
+        const graph_calls *graphs = own.kind->graphs;
+        if (graphs)
+            own.graph = graphs->capture(queue_step);
         /* A rank that misses the last vote finds the others gone. */
         ends = train_until_the_end() == GRADSYNC_OK || own.job->must_end;
-        if (own.graph)
-            own.kind->graphs->destroy(own.graph);
+        if (graphs)
+            graphs->destroy(own.graph);
     }
     if (own.kind->saves)
         check_last_checkpoint();

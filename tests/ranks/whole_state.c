@@ -173,7 +173,7 @@ RANK_TEST(whole_state, the_root_of_a_failed_broadcast_has_it_only_on_the_host, .
 
 static void stall_and_die(int signal_number) {
     (void)signal_number;
-    lose_rank(SIGKILL, 0.3);
+    lose_rank(SIGKILL, 0.3); // NOLINT(bugprone-signal-handler): the process never goes on
     raise(SIGSTOP);
 }
 
@@ -256,7 +256,7 @@ RANK_TEST(whole_state, inner_steps_that_stay_in_the_weights_are_counted, .ranks 
     OK(recover(weights.tensors[0]));
     CHECK_ALL(weights.tensors[0], steps);
     CHECK_EQ(state_of(weights).current_step, steps);
-    CHECK_EQ(state_of(weights).last_sync_step, steps / 4 * 4);
+    CHECK_EQ(state_of(weights).last_sync_step, steps - steps % 4);
 }
 
 /* ---- Updates --------------------------------------------------------------------------------- */

@@ -247,11 +247,10 @@ static gradsync_status join(gs_settings *settings, const gs_rendezvous *rendezvo
                    ? status
                    : probe_result(settings);
     }
-    if (elastic) {
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): joining has succeeded
+    (*group)->elastic = elastic;
+    if (elastic)
         elastic->group = *group;
-        // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): joining has succeeded
-        elastic->group->elastic = elastic;
-    }
     status = settings->config.min_workers > 0 ? track_training_state(*group) : GRADSYNC_OK;
     if (status != GRADSYNC_OK) {
         gradsync_group_destroy(*group);

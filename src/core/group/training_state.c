@@ -126,8 +126,11 @@ gradsync_status gs_write_end(const gradsync_group *group, const gradsync_reducer
 
 void gs_write_abandon(const gradsync_group *group, gs_write write) {
     const gs_training_state *state = group->training_state;
-    const gs_write *last = state && state->count ? &state->writes[state->count - 1] : NULL;
-    if (!last || last->reducer != write.reducer || last->data != write.data ||
-        last->bytes != write.bytes || !last->is_open)
-        gs_write_begin(group, write);
+    if (state && state->count > 0) {
+        const gs_write *last = &state->writes[state->count - 1];
+        if (last->is_open && last->reducer == write.reducer && last->data == write.data &&
+            last->bytes == write.bytes)
+            return;
+    }
+    gs_write_begin(group, write);
 }

@@ -132,7 +132,7 @@ static gradsync_status prepare(recovering *state, const gradsync_tensor *tensors
         return gs_error(GRADSYNC_ERR_UNSUPPORTED, "recover cannot take a group that was split off; "
                                                   "recover the whole job's group, and split again");
     if (group->open_operation && gs_group_check(group) == GRADSYNC_OK)
-        return gs_group_check_between_steps(group, "recover");
+        GS_TRY(gs_group_check_between_steps(group, "recover"));
     if (group->training_state && group->training_state->kind == GS_STATE_LOST)
         return gs_error(GRADSYNC_ERR_PEER, GS_RESTART_ADVICE);
     GS_TRY(gs_group_is_capturing(group, state->stream, &captured));
@@ -316,10 +316,11 @@ gradsync_status gradsync_group_recover(gradsync_group *group, const gradsync_ten
                         .stream = stream,
                         .replica_status = group->elastic ? &group->elastic->own : &whole};
     gradsync_recovery report = {0};
-    gradsync_status status =
-        gs_group_return(group, prepare(&state, tensors, num_tensors), GS_NO_STREAM);
+    gradsync_status status = prepare(&state, tensors, num_tensors);
     if (status == GRADSYNC_OK)
         status = state.elastic ? recover_job(&state, &report) : attempt(&state);
+    else
+        status = gs_group_return(group, status, GS_NO_STREAM);
     if (status == GRADSYNC_OK && recovery)
         gs_write_output(recovery, &report, sizeof report);
     gs_replicas_free(&state.replicas);

@@ -224,8 +224,9 @@ static bool completed_before_failure(gradsync_reducer *reducer) {
 
 static gradsync_status await_result(gradsync_reducer *reducer, gradsync_result *result) {
     GS_TRY(check_query(reducer, "gradsync_result", result));
-    if (reducer->group)
-        gs_group_note_wait(reducer->group);
+    if (!reducer->group)
+        return gs_reducer_check_committed(reducer, "result");
+    gs_group_note_wait(reducer->group);
     gradsync_status status = gs_reducer_return(reducer, await_step(reducer), GS_NO_STREAM);
     if (status != GRADSYNC_OK && !(gs_is_failure(status) && completed_before_failure(reducer)))
         return status;

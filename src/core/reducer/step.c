@@ -404,7 +404,9 @@ static gradsync_status finish(gradsync_reducer *reducer, gradsync_stream stream)
 }
 
 gradsync_status gradsync_reducer_finish(gradsync_reducer *reducer, gradsync_stream stream) {
-    uint64_t steps_before = reducer ? reducer->state.current_step : 0;
+    if (!reducer)
+        return gs_error(GRADSYNC_ERR_ARGUMENT, "reducer is NULL");
+    uint64_t steps_before = reducer->state.current_step;
     gradsync_status status = gs_reducer_return(reducer, finish(reducer, stream), stream);
     /* The weights have had this step's inner update, whatever has become of the exchange. */
     if (gs_is_failure(status) && reducer->layout.holds_state)
