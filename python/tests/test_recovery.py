@@ -10,6 +10,14 @@ def test_a_replacement_gets_the_whole_state() -> None:
     assert status == 0 and len(digests) == 2 and digests[0] == digests[1], output
 
 
+def test_new_ranks_go_on_from_a_checkpoint_and_never_from_step_0() -> None:
+    options = "--min-ranks", "1", "--restarts", "2"
+    status, output = run_ranks(2, HERE / "restarted_rank.py", "load", options=options)
+    assert status == 0 and output.count("step 4, begun at 2") == 2, output
+    status, output = run_ranks(2, HERE / "restarted_rank.py", "forget", options=options)
+    assert status != 0 and output.count("step 1,") == 2 and "mark_restored" in output, output
+
+
 def test_ranks_leave_in_a_wait_and_in_a_recovery() -> None:
     status, output = run_ranks(4, HERE / "leaving_ranks.py", options=("--min-ranks", "2"))
     assert status == 0 and output.count("finished on 2 ranks with 3 updates") == 2, output
