@@ -108,8 +108,11 @@ gradsync_status gs_checkpoint_run(gs_checkpoint request, const gradsync_tensor *
     gradsync_status status = check_arguments(&request, tensors, num_tensors);
     if (status == GRADSYNC_OK)
         status = begin(&request);
-    if (status == GRADSYNC_OK)
+    if (status == GRADSYNC_OK) {
+        gs_group_note_checkpoint(request.group, true);
         status = run(&request);
+        gs_group_note_checkpoint(request.group, false);
+    }
     status = gs_group_return(request.group, status, request.stream);
     if (status != GRADSYNC_OK && request.has_changed_tensors &&
         !strstr(gradsync_last_error(), "partly loaded"))

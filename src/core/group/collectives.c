@@ -84,13 +84,13 @@ static gradsync_status issue(gradsync_group *group, request r, gradsync_stream s
     GS_TRY(check_request(group, &r, &allocation));
     if (sums_floats(&r))
         GS_TRY(gs_group_check_has_state(group, r.name));
-    if (!gs_communicates(group) && !gs_newcomer_waits(group))
+    if (!gs_communicates(group) && !gs_whole_job_of(group))
         return GRADSYNC_OK;
     GS_TRY(gs_group_is_capturing(group, stream, &captured));
     GS_TRY(gs_operation_check_capture(group, r.name, captured));
-    /* Without reducers, such a sum is the program's step. */
-    if (sums_floats(&r) && !captured && !group->reducers)
-        GS_TRY(gs_admit_newcomer(group));
+    /* A gather that is refused leaves each rank with only its own part. */
+    if (r.kind != GS_CALL_ALL_GATHER)
+        GS_TRY(gs_admit_newcomer_before_call(group, sums_floats(&r), captured));
     if (!gs_communicates(group))
         return GRADSYNC_OK;
     gs_call call = {.kind = (uint8_t)r.kind,
@@ -201,6 +201,7 @@ static gradsync_status check_blocking_call(const gradsync_group *group, const ch
 }
 
 static gradsync_status run_on_host(gradsync_group *group, gs_call call, void *values) {
+    GS_TRY(gs_admit_newcomer_before_call(group, false, false));
     if (!gs_communicates(group))
         return GRADSYNC_OK;
     gs_backend *backend = gs_backend_of(group);
@@ -377,6 +378,7 @@ static gradsync_status all_to_all(const gradsync_group *group, const gs_all_to_a
     GS_TRY(check_runs(group, runs, dtype, &received));
     GS_TRY(gs_group_is_capturing(group, stream, &captured));
     GS_TRY(gs_operation_check_capture(group, "all_to_all", captured));
+    GS_TRY(gs_admit_newcomer_before_call(group, false, captured));
     gs_call call = {.kind = GS_CALL_ALL_TO_ALL,
                     .dtype = (uint8_t)dtype,
                     .flags = captured ? GS_CALL_CAPTURED : 0};

@@ -223,11 +223,10 @@ static gradsync_status join_members(const gs_settings *settings, const gs_rendez
 static gradsync_status track_training_state(gradsync_group *group) {
     const gs_elastic *elastic = group->elastic;
     if (elastic && !elastic->place.is_member)
-        return gs_training_state_create(GS_STATE_ELSEWHERE, &group->training_state);
+        return gs_training_state_create(group, GS_STATE_ELSEWHERE);
     bool is_restart = elastic ? elastic->place.is_restart : gs_is_restart();
     gs_founder_has_joined();
-    return gs_training_state_create(is_restart ? GS_STATE_LOST : GS_STATE_OF_FOUNDER,
-                                    &group->training_state);
+    return gs_training_state_create(group, is_restart ? GS_STATE_LOST : GS_STATE_OF_FOUNDER);
 }
 
 static gradsync_status join(gs_settings *settings, const gs_rendezvous *rendezvous,

@@ -24,14 +24,28 @@ static void announce(void *context, const gs_node *newcomer) {
 }
 
 gradsync_status gs_admit_newcomer(const gradsync_group *group) {
-    if (!gs_newcomer_waits(group))
+    const gradsync_group *job = gs_whole_job_of(group);
+    if (!job || !gs_newcomer_waits(job))
         return GRADSYNC_OK;
-    uint64_t newcomer = atomic_exchange(&group->elastic->admission.newcomer, 0);
+    uint64_t newcomer = atomic_exchange(&job->elastic->admission.newcomer, 0);
     GS_TRY(gs_control_propagate(gs_control_of(group), gs_group_wait(group)));
-    return gs_control_fail(gs_control_of(group), GRADSYNC_ERR_JOINED,
+    return gs_control_fail(gs_control_of(job), GRADSYNC_ERR_JOINED,
                            "process %d, started as rank %d, is waiting to join; call "
                            "gradsync_group_recover",
                            (int)(newcomer >> 32), (int)(uint32_t)newcomer);
+}
+
+gradsync_status gs_admit_newcomer_before_call(const gradsync_group *group, bool sums_floats,
+                                              bool captured) {
+    const gradsync_group *job = gs_whole_job_of(group);
+    if (!job || group->training_state->is_in_checkpoint)
+        return GRADSYNC_OK;
+    gs_admission *admission = &job->elastic->admission;
+    admission->has_graph |= captured && !admission->has_stepped;
+    admission->has_summed |= sums_floats;
+    if (captured || admission->has_stepped || (admission->has_summed && !sums_floats))
+        return GRADSYNC_OK;
+    return gs_admit_newcomer(group);
 }
 
 gradsync_status gs_admit_newcomer_if_polling(const gradsync_group *group) {

@@ -173,13 +173,15 @@ typedef struct gs_write {
 typedef struct gs_training_state {
     gs_state_kind kind;
     bool load_has_failed;
+    bool is_in_checkpoint;        /* a newcomer must not cut a save or a load short */
     bool has_verdict, has_waited; /* the program has shown that it can guard its update so */
     int groups;
-    gs_write *writes; /* a log of those that may be incomplete */
+    const gradsync_group *whole_job; /* the group with min_workers among them, or NULL */
+    gs_write *writes;                /* a log of those that may be incomplete */
     size_t count, capacity;
 } gs_training_state;
 
-gradsync_status gs_training_state_create(gs_state_kind kind, gs_training_state **state);
+gradsync_status gs_training_state_create(gradsync_group *group, gs_state_kind kind);
 void gs_training_state_share(const gradsync_group *parent, gradsync_group *part);
 /* Before the group's backend is closed. */
 void gs_training_state_release(gradsync_group *group);
@@ -188,6 +190,11 @@ void gs_training_state_release(gradsync_group *group);
 gradsync_status gs_group_check_has_state(const gradsync_group *group, const char *call);
 /* Records how a load has ended, and returns its status. The group may be NULL. */
 gradsync_status gs_group_note_load(const gradsync_group *group, gradsync_status status);
+
+static inline void gs_group_note_checkpoint(const gradsync_group *group, bool is_under_way) {
+    if (group->training_state)
+        group->training_state->is_in_checkpoint = is_under_way;
+}
 
 static inline void gs_group_note_wait(const gradsync_group *group) {
     if (group->training_state)
@@ -237,6 +244,8 @@ typedef struct gs_admission {
     const gradsync_reducer *first_reducer; /* the one whose step opens an iteration of training */
     uint64_t iterations;
     bool has_graph; /* a step has been captured, and its replays make no call */
+    /* What may have begun an update since the last recovery, in the group or in a part of it. */
+    bool has_stepped, has_summed;
 } gs_admission;
 
 typedef struct gs_elastic {
@@ -264,13 +273,22 @@ gradsync_status gs_elastic_regroup(gradsync_group *group, gs_place *place);
 /* Collective. Opens that generation, and puts it in the group. The caller closes the old one. */
 gradsync_status gs_elastic_enter(gradsync_group *group, const gs_place *place, gs_generation **old);
 
+/* The group with min_workers that this one is, or is a part of; or NULL. */
+static inline const gradsync_group *gs_whole_job_of(const gradsync_group *group) {
+    return group->training_state ? group->training_state->whole_job : NULL;
+}
+
 static inline bool gs_newcomer_waits(const gradsync_group *group) {
     return group->elastic && group->elastic->admission.newcomer != 0;
 }
 
-/* Call it between two updates. If a newcomer waits, it completes the queued work and gives JOINED.
- */
+/* Call it between two updates, with the job's group or a part. If a newcomer waits, it completes
+ * the queued work and gives JOINED. */
 gradsync_status gs_admit_newcomer(const gradsync_group *group);
+/* For a collective that is about to begin. While no reducer steps, a sum of floats is the program's
+ * step; and while there is no such sum either, any call is. */
+gradsync_status gs_admit_newcomer_before_call(const gradsync_group *group, bool sums_floats,
+                                              bool captured);
 /* For a blocking call that has succeeded. The next call reports the newcomer, after the update. */
 static inline void gs_admit_newcomer_between_replays(const gradsync_group *group) {
     if (gs_newcomer_waits(group) && group->elastic->admission.has_graph && !group->open_operation)

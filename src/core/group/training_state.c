@@ -9,15 +9,18 @@ enum {
     FIRST_CAPACITY = 4096
 };
 
-gradsync_status gs_training_state_create(gs_state_kind kind, gs_training_state **state) {
+gradsync_status gs_training_state_create(gradsync_group *group, gs_state_kind kind) {
     gs_write *writes = malloc(FIRST_CAPACITY * sizeof *writes);
-    *state = writes ? malloc(sizeof **state) : NULL;
-    if (!*state) {
+    gs_training_state *state = group->training_state = writes ? malloc(sizeof *state) : NULL;
+    if (!state) {
         free(writes);
         return gs_out_of_memory("the group");
     }
-    **state = (gs_training_state){
-        .kind = kind, .groups = 1, .writes = writes, .capacity = FIRST_CAPACITY};
+    *state = (gs_training_state){.kind = kind,
+                                 .groups = 1,
+                                 .whole_job = group->elastic ? group : NULL,
+                                 .writes = writes,
+                                 .capacity = FIRST_CAPACITY};
     return GRADSYNC_OK;
 }
 
@@ -35,6 +38,8 @@ void gs_training_state_release(gradsync_group *group) {
     for (gs_write *write = state->writes; write < state->writes + state->count; write++)
         if (write->group == group)
             write->group = NULL;
+    if (state->whole_job == group)
+        state->whole_job = NULL;
     group->training_state = NULL;
     if (--state->groups > 0)
         return;

@@ -295,6 +295,7 @@ static gradsync_status recover_job(recovering *state, gradsync_recovery *report)
     elastic->admission.polls = 0;
     elastic->admission.first_reducer = NULL;
     elastic->admission.has_graph = false;
+    elastic->admission.has_stepped = elastic->admission.has_summed = false;
     gs_agent_take_newcomers(elastic->agent, true);
     gs_replacement_has_joined();
     gs_log(GS_LOG_INFO, gs_rank_info_of(state->group)->rank,

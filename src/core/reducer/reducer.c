@@ -116,8 +116,11 @@ static void detach(gradsync_reducer *reducer) {
     if (reducer->exchanger && gs_model_group(reducer))
         (void)gs_reducer_return(reducer, gs_reducer_wait(reducer), GS_NO_STREAM);
     hand_over_writes(reducer);
-    if (reducer->group->elastic && reducer->group->elastic->admission.first_reducer == reducer)
-        reducer->group->elastic->admission.first_reducer = NULL;
+    const gradsync_group *job = gs_whole_job_of(reducer->group);
+    if (job && job->elastic->admission.first_reducer == reducer) {
+        job->elastic->admission.first_reducer = NULL;
+        job->elastic->admission.has_stepped = false;
+    }
     reducer->state = gs_reducer_current_state(reducer);
     reducer->in_graph = false;
     if (reducer->exchanger)

@@ -122,13 +122,16 @@ static bool periods_have_ended(const gradsync_reducer *reducer) {
 /* One update may follow the steps of several reducers. It is certainly over when the first of them
  * steps again, or any of them a second time. */
 static gradsync_status admit_newcomer_before_step(gradsync_reducer *reducer, bool captured) {
-    if (!reducer->group->elastic)
+    const gradsync_group *job = gs_whole_job_of(reducer->group);
+    if (!job)
         return GRADSYNC_OK;
-    gs_admission *admission = &reducer->group->elastic->admission;
+    gs_admission *admission = &job->elastic->admission;
     admission->has_graph |= captured;
-    if (gs_newcomer_waits(reducer->group))
+    admission->has_stepped = true;
+    if (gs_newcomer_waits(job))
         admission->polls = 0;
-    if (reducer->layout.holds_state)
+    /* A part's reducers set the pace only if the job has none, whose periods could be longer. */
+    if (reducer->layout.holds_state || (job != reducer->group && job->reducers))
         return GRADSYNC_OK;
     bool steps_again = reducer->stepped_in == admission->iterations &&
                        reducer->state.current_step == reducer->state.last_sync_step;
@@ -136,7 +139,7 @@ static gradsync_status admit_newcomer_before_step(gradsync_reducer *reducer, boo
         admission->first_reducer = reducer;
     admission->iterations += admission->first_reducer == reducer;
     reducer->stepped_in = admission->iterations;
-    if (!gs_newcomer_waits(reducer->group) || captured || admission->first_reducer != reducer ||
+    if (!gs_newcomer_waits(job) || captured || admission->first_reducer != reducer ||
         !periods_have_ended(reducer))
         return GRADSYNC_OK;
     return gs_admit_newcomer(reducer->group);
