@@ -184,6 +184,7 @@ typedef enum gs_notice_kind {
     /* From the watcher. */
     GS_NOTICE_AWAITED,  /* the process is frozen, and the job waits for it */
     GS_NOTICE_LEFT_OUT, /* the process is frozen, and the job has gone on without it */
+    GS_NOTICE_MISSED,   /* the process has left, and the job goes on or waits for another */
     GS_NOTICE_FINISHED  /* the job has finished on the other machines */
 } gs_notice_kind;
 

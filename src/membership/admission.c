@@ -25,18 +25,33 @@ static void start_applying(gs_agent *agent) {
     pthread_mutex_unlock(&agent->lock);
 }
 
-gradsync_status gs_introduce(gs_election *election) {
-    const gs_node *self = &election->self;
-    gs_succession succession = gs_succession_of(self, gs_view_holder(election->view, self->seat));
-    if (succession == GS_SUCCESSOR) {
-        start_applying(election->agent);
-        return GRADSYNC_OK;
+/* Another newcomer may have told of a job whose members are all gone. Taking its word, replacements
+ * would fail in turn, and never found the job anew. */
+static bool forget_if_ended(gs_election *election) {
+    gs_agent *agent = election->agent;
+    for (int rank = 0; rank < election->view->size; rank++)
+        if (election->presence[rank] != GS_CLOSED && election->presence[rank] != GS_DEAD)
+            return false;
+    pthread_mutex_lock(&agent->lock);
+    if (agent->view->generation == election->view->generation) {
+        agent->ended_job = agent->view->job;
+        agent->ended_generation = agent->view->generation;
+        *agent->view = (gs_view){0};
     }
+    pthread_mutex_unlock(&agent->lock);
+    return true;
+}
+
+gradsync_status gs_introduce(gs_election *election, bool *is_running) {
+    const gs_node *self = &election->self;
     /* If the seat is taken, its holder learns from this that a second job is starting. */
-    int holder = gs_view_find_seat(election->view, self->seat);
-    if (holder >= 0)
-        gs_election_poll(election, holder, holder + 1);
-    if (succession == GS_ALIKE)
+    gs_election_poll(election, 0, election->view->size);
+    if (!(*is_running = !forget_if_ended(election)))
+        return GRADSYNC_OK;
+    gs_succession succession = gs_succession_of(self, gs_view_holder(election->view, self->seat));
+    if (succession == GS_SUCCESSOR)
+        start_applying(election->agent);
+    if (succession == GS_SUCCESSOR || succession == GS_ALIKE)
         return GRADSYNC_OK;
     return turn_away(election, succession == GS_OTHER_COMMAND
                                    ? "that job's rank had another command line"
@@ -87,6 +102,8 @@ gradsync_status gs_apply(gs_election *election) {
         const gs_paxos_message *reply = &question->reply;
         bool is_alive = election->presence[rank] == GS_BUSY || election->presence[rank] == GS_READY;
         has_answered |= is_alive;
+        if (election->presence[rank] == GS_BUSY)
+            election->put_off_at = gs_running_time();
         has_silent_member |= election->presence[rank] == GS_SILENT;
         if (!is_alive || reply->header.generation != view->generation)
             continue;

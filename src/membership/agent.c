@@ -64,6 +64,8 @@ void gs_agent_learn(gs_agent *agent, const gs_view *view, gs_presence of_sender)
     if (known->size ? view->job != known->job || view->generation <= known->generation
                     : of_sender != GS_READY && is_of_destroyed_group(agent, view))
         return;
+    if (view->job == agent->ended_job && view->generation <= agent->ended_generation)
+        return;
     bool was_member = gs_agent_rank(agent) >= 0;
     gs_view_copy(known, view);
     agent->promised = agent->accepted_ballot = 0;

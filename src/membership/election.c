@@ -196,6 +196,7 @@ static gradsync_status repeat(gs_election *election, gs_attempt *attempt, bool a
     gs_wait limit = election->wait;
     if (!any_view)
         limit.timeout_s = fmax(limit.timeout_s, shortest_regrouping_s);
+    const double patience_s = limit.timeout_s;
     gradsync_status status = GRADSYNC_OK;
     for (;;) {
         if (agent->presence == GS_DEAD && status == GRADSYNC_OK)
@@ -215,6 +216,10 @@ static gradsync_status repeat(gs_election *election, gs_attempt *attempt, bool a
         double attempted_at = gs_running_time();
         election->pause_s = fmin(election->pause_s * 1.5, longest_pause_s);
         status = attempt(election);
+        /* A job lets newcomers in between two updates, which may be more than a timeout apart. */
+        if (election->put_off_at >= attempted_at)
+            limit.timeout_s =
+                fmax(limit.timeout_s, election->put_off_at - limit.started + patience_s);
         if (status == GRADSYNC_OK)
             status = gs_wait_check(&limit, election->self.seat, election->obstacle.text);
         /* In a large job an attempt takes long, and the others need the time as well. */

@@ -105,12 +105,13 @@ static gradsync_status try_to_found(gs_election *election) {
 
 static gradsync_status arrive(gs_election *election) {
     gs_agent *agent = election->agent;
+    bool is_running = true;
     if (election->rank < 0)
-        GS_TRY(gs_introduce(election));
+        GS_TRY(gs_introduce(election, &is_running));
     else if (agent->witness[0])
         GS_TRY(gs_witness_check_shared(election));
     pthread_mutex_lock(&agent->lock);
-    agent->has_found_job = true;
+    agent->has_found_job = is_running;
     agent->found_at = gs_running_time();
     pthread_mutex_unlock(&agent->lock);
     return GRADSYNC_OK;

@@ -117,9 +117,10 @@ struct gs_agent {
     bool coordinates;
     bool has_found_job;
     double found_at;
-    double rival_until; /* when GS_HAS_RIVAL ends */
-    uint32_t flags;     /* all others that its messages have */
-    gs_node displaced;  /* before there is a job: an applicant whose seat another has claimed */
+    uint64_t ended_job, ended_generation; /* of a view whose members it has found to be gone */
+    double rival_until;                   /* when GS_HAS_RIVAL ends */
+    uint32_t flags;                       /* all others that its messages have */
+    gs_node displaced; /* before there is a job: an applicant whose seat another has claimed */
     uint64_t promised, accepted_ballot; /* ballots for the view after this one */
     gs_view *accepted;
     gs_applicant *applicants; /* by seat */
@@ -242,6 +243,7 @@ typedef struct gs_election {
     double *heard_at;
     bool *was_ready;
     double view_since; /* for a newcomer: when the view last seemed to have members */
+    double put_off_at; /* for a newcomer: when a member last answered that it was busy */
     gs_view *proposal;
     uint64_t ballot;       /* the highest that has been seen */
     double pause_s;        /* before the next attempt */
@@ -276,7 +278,7 @@ bool gs_election_is_outdated(const gs_election *election);
 
 /* Its first contact, on finding the job. Fails if it was not started like its seat's last holder.
  */
-gradsync_status gs_introduce(gs_election *election);
+gradsync_status gs_introduce(gs_election *election, bool *is_running);
 /* Fails if this process differs from the job, if its seat is taken, or if the job has ended. */
 gradsync_status gs_apply(gs_election *election);
 

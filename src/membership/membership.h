@@ -134,7 +134,8 @@ void gs_agent_resign(gs_agent *agent);
 /* ---- The watcher ----------------------------------------------------------------------------- */
 
 /* A launcher's thread, which follows the jobs of its ranks. It tells the other machines of their
- * deaths, and sends the launcher a gs_notice when one is frozen or the job has finished. */
+ * deaths, and sends the launcher a gs_notice when one is frozen or missed, or the job has finished.
+ */
 
 typedef struct gs_watcher gs_watcher;
 

@@ -132,37 +132,58 @@ static bool has_finished_elsewhere(const watched *group) {
            count_replies(group, GS_CLOSED) + count_replies(group, GS_DEAD) == group->round.count;
 }
 
-/* Returns false if somebody has yet to hear of a death. */
-static bool watch_group(watched *group) {
-    const gs_view *view = group->view;
-    const gs_node *dead = NULL, *frozen = NULL;
-    int silent = 0, ready = 0, answering = 0;
-    copy_view(group);
-    ask(group, GS_PAXOS_POLL, true, view->seats);
+/* How this launcher's processes stand. The members are the view's. */
+typedef struct census {
+    const gs_node *dead, *frozen; /* one such member of each kind, or NULL */
+    int silent, ready, answering;
+} census;
+
+static census count_own_members(const watched *group) {
+    census own = {0};
     for (int index = 0; index < group->round.count; index++) {
         const gs_question *question = &group->round.questions[index];
-        gs_presence presence = gs_question_presence(question, view);
-        int rank = gs_view_find(view, question->to.incarnation);
-        if (rank < 0 && presence == GS_SILENT)
-            notify(group, GS_NOTICE_LEFT_OUT, &question->to);
+        gs_presence presence = gs_question_presence(question, group->view);
+        int rank = gs_view_find(group->view, question->to.incarnation);
         if (rank < 0)
             continue;
         if (presence == GS_CLOSED || presence == GS_DEAD)
-            dead = &view->members[rank];
+            own.dead = &group->view->members[rank];
         if (presence == GS_SILENT)
-            frozen = &view->members[rank];
-        silent += presence == GS_SILENT;
-        ready += presence == GS_READY;
-        answering += presence == GS_READY || presence == GS_BUSY;
+            own.frozen = &group->view->members[rank];
+        own.silent += presence == GS_SILENT;
+        own.ready += presence == GS_READY;
+        own.answering += presence == GS_READY || presence == GS_BUSY;
     }
-    bool is_told = !dead || tell_of_death(group, dead);
-    if (frozen || answering == 0) {
-        ask(group, GS_PAXOS_POLL, false, view->size);
+    return own;
+}
+
+static void report_own_absent(const watched *group, const census *own) {
+    for (int index = 0; index < group->round.count; index++) {
+        const gs_question *question = &group->round.questions[index];
+        gs_presence presence = gs_question_presence(question, group->view);
+        bool is_member = gs_view_find(group->view, question->to.incarnation) >= 0;
+        if (presence == GS_SILENT && !is_member)
+            notify(group, GS_NOTICE_LEFT_OUT, &question->to);
+        if (presence == GS_CLOSED && (is_member ? own->ready : own->answering) > 0)
+            notify(group, GS_NOTICE_MISSED, &question->to);
+    }
+}
+
+/* Returns false if somebody has yet to hear of a death. */
+static bool watch_group(watched *group) {
+    copy_view(group);
+    ask(group, GS_PAXOS_POLL, true, group->view->seats);
+    census own = count_own_members(group);
+    report_own_absent(group, &own);
+    bool is_told = !own.dead || tell_of_death(group, own.dead);
+    int ready = own.ready;
+    if (own.frozen || own.answering == 0) {
+        ask(group, GS_PAXOS_POLL, false, group->view->size);
         ready += count_replies(group, GS_READY);
         if (has_finished_elsewhere(group))
             notify(group, GS_NOTICE_FINISHED, &(gs_node){0});
     }
-    check_frozen(group, frozen, ready, silent);
+    check_frozen(group, own.frozen, ready, own.silent);
     return is_told;
 }
 

@@ -2,11 +2,13 @@
  *
  * It writes its process id to rankRANK when it starts, and to ofN-RANK whenever it is one of N. It
  * waits while hold-start exists, and before its first recovery while hold-recover does. The job
- * ends once `stop` exists. MACHINE is its host name, and GRADIENT what it adds to each step's sum.
- */
+ * ends once `stop` exists. MACHINE is its host name, and GRADIENT what it adds to each step's
+ * maximum. With RESTORES it says that it has loaded its state. SIGUSR1 makes it leave the job, and
+ * exit with 0. */
 #include "base/system.h"
 #include "cli/measure/measure.h"
 
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -35,6 +37,13 @@ REPLACES_LIBC int fsync(int fd) {
     return (int)syscall(SYS_fsync, fd);
 }
 
+static volatile sig_atomic_t must_leave;
+
+static void note_request(int number) {
+    (void)number;
+    must_leave = true;
+}
+
 static void check(gradsync_status status) {
     if (status == GRADSYNC_OK)
         return;
@@ -59,6 +68,7 @@ static void recover(const cli_member *member, const gradsync_tensor *state) {
 
 int main(void) {
     setvbuf(stdout, NULL, _IOLBF, 0);
+    signal(SIGUSR1, note_request);
     record_pid("rank");
     wait_while("hold-start");
     cli_member member;
@@ -66,11 +76,13 @@ int main(void) {
     check(cli_member_open(on_gpu ? GRADSYNC_MEMORY_CUDA : GRADSYNC_MEMORY_HOST,
                           (gradsync_group_config){0}, &member));
     record_pid("made");
+    if (getenv("RESTORES"))
+        check(gradsync_group_mark_restored(member.group));
     wait_while("hold-recover");
     double largest = 0;
     gradsync_tensor state = {sizeof state, "largest", &largest, 1, GRADSYNC_F64, .on_host = true};
     recover(&member, &state);
-    for (;; gs_sleep(0.01)) {
+    for (; !must_leave; gs_sleep(0.01)) {
         double values[] = {strtod(variable("GRADIENT", "1"), NULL), access("stop", F_OK) == 0};
         if (gradsync_all_reduce_scalars(member.group, values, 2, GRADSYNC_MAX) != GRADSYNC_OK) {
             recover(&member, &state);

@@ -150,7 +150,7 @@ Test(run, a_script_that_was_saved_wrongly_is_explained) {
     cr_assert_not(strstr(shell("gradsync run -n 1 grep -q b direct").err, "CRLF"));
 }
 
-Test(run, being_one_of_several_launchers_is_pointed_out) {
+Test(run, being_one_of_several_launchers_is_refused_or_if_in_doubt_pointed_out) {
     const char *const settings[] = {
         "RANK=1 WORLD_SIZE=2 MASTER_ADDR=pod0 MASTER_PORT=23456",
         "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_ID=0 SLURM_STEP_NODELIST='node[0-1]'",
@@ -160,7 +160,9 @@ Test(run, being_one_of_several_launchers_is_pointed_out) {
         "MASTER_ADDR=pod0 MASTER_PORT=23456"};
     for (size_t i = 0; i < sizeof settings / sizeof *settings; i++) {
         outcome result = shell("%s gradsync run -n 1 printenv WORLD_SIZE", settings[i]);
-        cr_assert_str_eq(result.out, "1\n");
+        bool is_certain = i < 4;
+        assert_status(result, is_certain ? 2 : 0);
+        cr_assert_str_eq(result.out, is_certain ? "" : "1\n");
         assert_contains(result.err, "pass --nodes, --node-rank and --address");
         cr_assert_str_empty(shell("%s gradsync run -n 1 --nodes 1 true", settings[i]).err);
     }

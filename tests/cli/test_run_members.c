@@ -96,6 +96,76 @@ Test(one_machine, a_replacement_may_be_slow_to_recover) {
     assert_logged(finish(launcher, "log"), "rank 0 ends as 0 of 2");
 }
 
+Test(one_machine, a_rank_that_leaves_a_running_job_is_replaced) {
+    pid_t launcher = run_alone("-n 2 --restarts 1");
+    await_member(0, 2);
+    kill(await_member(1, 2), SIGUSR1);
+    await_member(1, 2);
+    assert_logged(finish(launcher, "log"), "rank 1 has left the job");
+}
+
+/* ---- Restarts -------------------------------------------------------------------------------- */
+
+#define REFUSED_RESTART "every rank that had the training state is lost"
+
+static void lose_all(int size, const char *options) {
+    pid_t launcher = run_alone(options), ranks[2];
+    for (int rank = 0; rank < size; rank++)
+        ranks[rank] = await_member(rank, size);
+    for (int rank = 0; rank < size; rank++)
+        kill(ranks[rank], SIGKILL);
+    write_file("stop", "");
+    assert_logged(await_end(launcher, "log", 128 + SIGKILL), REFUSED_RESTART);
+}
+
+Test(one_machine, replacements_of_all_ranks_do_not_start_anew) {
+    lose_all(2, "-n 2 --restarts 2");
+}
+
+Test(one_machine, nor_does_that_of_a_single_rank) {
+    lose_all(1, "-n 1 --restarts 1");
+}
+
+Test(one_machine, a_rank_that_dies_before_the_job_has_formed_makes_no_restart) {
+    write_file("hold-start", "");
+    pid_t launcher = run_alone("-n 2 --restarts 1");
+    pid_t early = recorded_pid("rank", 1);
+    unlink("rank1");
+    kill(early, SIGKILL);
+    recorded_pid("rank", 1);
+    unlink("hold-start");
+    assert_logged(finish(launcher, "log"), "rank 1 ends as 1 of 2");
+}
+
+Test(one_machine, the_restarts_of_other_launchers_count) {
+    write_file("stop", "");
+    const char *counts[] = {"TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"};
+    for (int i = 0; i < 2; i++) {
+        const char *command = "gradsync run -n 2 --min-ranks 2 survivor";
+        assert_logged(shell("%s=1 %s", counts[i], command).out, REFUSED_RESTART);
+        outcome anew = shell("%s=1 GRADSYNC_REPLACEMENT=0 %s", counts[i], command);
+        assert_status(anew, 0);
+    }
+}
+
+/* The first replacement has found the job before it was lost, and tells the second of it. */
+Test(one_machine, replacements_do_not_keep_a_lost_job_alive) {
+    use_short_timeout();
+    setenv("RESTORES", "1", 1);
+    pid_t launcher = run_alone("-n 2 --min-ranks 1 --restarts 3");
+    pid_t ranks[] = {await_member(0, 2), await_member(1, 2)};
+    write_file("hold-recover", "");
+    unlink("made1");
+    unlink("rank0");
+    kill(ranks[1], SIGKILL);
+    recorded_pid("made", 1);
+    kill(ranks[0], SIGKILL);
+    recorded_pid("rank", 0);
+    unlink("hold-recover");
+    await_member(0, 2);
+    assert_logged(finish(launcher, "log"), "rank 0 ends as 0 of 2");
+}
+
 /* ---- Another job ----------------------------------------------------------------------------- */
 
 static pid_t start_by_hand(int rank, const char *command, const char *log) {
@@ -230,6 +300,26 @@ Test(machines, a_launcher_ends_with_the_job_while_its_replacement_starts) {
     await_member(0, 1);
     finish(first, "a");
     assert_logged(await_end(second, "b", 0), "finished without the replacement for rank 1");
+}
+
+Test(machines, one_replacement_among_fresh_ranks_makes_a_restart) {
+    const char *options = "-n 1 --nodes 2 --min-ranks 2";
+    pid_t first = run_on("a", 0, options);
+    run_on("b", 1, "--restarts 1 -n 1 --nodes 2 --min-ranks 2");
+    pid_t ranks[] = {await_member(0, 2), await_member(1, 2)};
+    kill(ranks[0], SIGKILL);
+    kill(ranks[1], SIGKILL);
+    await_end(first, "a", 128 + SIGKILL);
+    write_file("stop", "");
+    assert_logged(await_end(run_on("c", 0, options), "c", 1), REFUSED_RESTART);
+}
+
+Test(machines, a_rank_that_leaves_brings_word_itself) {
+    pid_t first = start_on("a", 0, 2), second = start_on("b", 1, 2);
+    await_job(2);
+    kill(first, SIGUSR1);
+    await_member(1, 1);
+    assert_logged(finish(second, "b"), "rank 1 ends as 0 of 1");
 }
 
 Test(machines, a_second_jobs_launcher_is_no_word_of_a_death) {

@@ -39,6 +39,7 @@ endforeach()
 
 add_executable(launched launchers/launched.c)
 target_link_libraries(launched PRIVATE gradsync_cli_parts)
+add_dependencies(launched survivor)
 set(launchers torchrun mpi slurm)
 if(GRADSYNC_HAS_CUDA)
   set_tests_properties(control.public.cuda PROPERTIES LABELS gpusim)

@@ -393,6 +393,93 @@ RANK_TEST(whole_state, nor_a_ranks_inner_steps, .ranks = {3}, .joins_itself = tr
     CHECK_ALL(weights.tensors[0], 0.5 * (double)state_of(weights).current_step);
 }
 
+enum {
+    SCALARS,
+    HOST_BROADCASTS,
+    MAXIMA,
+    SUMS_BESIDE_A_REDUCER,
+    STEPS_OF_A_PART,
+    LOOPS
+};
+
+static gradsync_status iterate(tensor data, model net) {
+    double value = 0;
+    if (me.variant == SCALARS)
+        return gradsync_all_reduce_scalars(me.group, &value, 1, GRADSYNC_MAX);
+    if (me.variant == HOST_BROADCASTS)
+        return gradsync_broadcast_host(me.group, &value, sizeof value, 0);
+    if (me.variant == STEPS_OF_A_PART)
+        return try_step(net);
+    return gradsync_all_reduce(me.group, data.data, data.count, data.dtype,
+                               me.variant == MAXIMA ? GRADSYNC_MAX : GRADSYNC_SUM, me.stream);
+}
+
+RANK_TEST(whole_state, a_loop_of_other_calls_lets_a_rank_in, .ranks = {3}, .variants = LOOPS,
+          .joins_itself = true, .supervise = replace_rank_2) {
+    join_recoverably();
+    model net = {0};
+    if (me.variant == SUMS_BESIDE_A_REDUCER)
+        net = MODEL(DEFAULTS, F32(10));
+    tensor data = new_filled(GRADSYNC_F32, 10, 0);
+    gradsync_tensor state = state_tensor("w", new_filled(GRADSYNC_F32, 10, 0));
+    if (!me.restarts) {
+        lose_rank_2_and_go_on(&state);
+        gradsync_group *whole = me.group;
+        if (me.variant == STEPS_OF_A_PART) {
+            OK(gradsync_group_split(whole, 0, 0, "part", &me.group));
+            net = MODEL(DEFAULTS, F32(10));
+            fill_model(net, 0);
+        }
+        announce();
+        gradsync_status status;
+        for (double end = now() + 20; (status = iterate(data, net)) == GRADSYNC_OK;)
+            CHECK_AT_MOST(now(), end);
+        CHECK_EQ(status, GRADSYNC_ERR_JOINED);
+        if (me.variant == STEPS_OF_A_PART)
+            gradsync_group_destroy(me.group);
+        me.group = whole;
+    }
+    OK(gradsync_group_recover(me.group, &state, 1, me.stream, NULL));
+    CHECK_EQ(gradsync_num_workers(me.group), 3);
+}
+
+RANK_TEST(whole_state, a_newcomer_cuts_no_load_short, .ranks = {3}, .joins_itself = true,
+          .supervise = replace_rank_2) {
+    join_recoverably();
+    gradsync_tensor state = state_tensor("w", new_filled(GRADSYNC_F32, 10, 0));
+    if (me.restarts) {
+        announce();
+    } else {
+        lose_rank_2_and_go_on(&state);
+        OK(gradsync_checkpoint_save(me.group, PATH, &state, 1, me.stream));
+        await_application();
+        OK(gradsync_checkpoint_load(me.group, PATH, &state, 1, me.stream));
+        CHECK_EQ(await_failure(), GRADSYNC_ERR_JOINED);
+    }
+    OK(gradsync_group_recover(me.group, &state, 1, me.stream, NULL));
+}
+
+RANK_TEST(whole_state, a_newcomer_outwaits_a_period_that_is_longer_than_its_timeout, .ranks = {3},
+          .joins_itself = true, .supervise = replace_rank_2) {
+    join_recoverably();
+    model weights = MODEL(CONFIG(.sync_every = 2), F32(10));
+    gradsync_tensor state = state_tensor("w", weights.tensors[0]);
+    fill_model(weights, 0);
+    if (me.restarts) {
+        OK(gradsync_set_timeout(me.group, 2));
+        announce();
+    } else {
+        lose_rank_2_and_go_on(&state);
+        OK(gradsync_reducer_finish(weights.reducer, me.stream));
+        await_application();
+        sleep_for(2);
+        while (gradsync_reducer_finish(weights.reducer, me.stream) == GRADSYNC_OK)
+            continue;
+    }
+    OK(gradsync_group_recover(me.group, &state, 1, me.stream, NULL));
+    CHECK_EQ(gradsync_num_workers(me.group), 3);
+}
+
 RANK_TEST(whole_state, a_replacement_neither_steps_nor_saves_alone, .ranks = {3},
           .joins_itself = true, .supervise = replace_rank_2) {
     join_recoverably();

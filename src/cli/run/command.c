@@ -128,28 +128,38 @@ static int set_variables(const run_cluster *where, int ranks) {
     return status ? status : set_token(where);
 }
 
-/* Describes a sign that this command is one of several that were meant to form a single job. */
+#define SEPARATE_JOB_ADVICE                                                                        \
+    "a separate job on this machine alone. For one job on several machines, pass --nodes, "        \
+    "--node-rank and --address, or start the program without 'gradsync run'. If separate jobs "    \
+    "are meant, pass --nodes 1"
+
+static bool is_above(const char *name, int alone, char *sign, size_t capacity) {
+    char value[32];
+    int count;
+    if (!gs_read_variable(name, value, sizeof value) ||
+        !gs_parse_integer(value, alone + 1, INT_MAX, &count))
+        return false;
+    snprintf(sign, capacity, "%s is %d", name, count);
+    return true;
+}
+
+/* Describes a sign that this command is one of several that were meant to form a single job. Apart,
+ * they would train different models, and save them to one path. */
 static bool find_outer_job(char *sign, size_t capacity) {
-    /* Kubeflow and Kubernetes' indexed jobs set these, and leave the ranks to a launcher. */
-    static const struct {
-        const char *name;
-        int alone;
-    } counts[] = {{"PET_NNODES", 1}, {"NODE_RANK", 0}, {"JOB_COMPLETION_INDEX", 0}};
-    char value[GS_HOST_SIZE];
     gs_launch outer;
     /* An error still leaves the size. */
     (void)gs_launch_find(&outer);
     snprintf(sign, capacity, "the environment describes a job of %d processes", outer.size);
-    if (outer.size > 1)
+    /* Kubeflow sets these, and leaves the ranks to a launcher. */
+    return outer.size > 1 || is_above("PET_NNODES", 1, sign, capacity) ||
+           is_above("NODE_RANK", 0, sign, capacity);
+}
+
+/* Separate jobs often have these too. */
+static bool find_hint_of_outer_job(char *sign, size_t capacity) {
+    char value[GS_HOST_SIZE];
+    if (is_above("JOB_COMPLETION_INDEX", 0, sign, capacity))
         return true;
-    for (size_t i = 0; i < sizeof counts / sizeof *counts; i++) {
-        int count;
-        if (gs_read_variable(counts[i].name, value, sizeof value) &&
-            gs_parse_integer(value, counts[i].alone + 1, INT_MAX, &count)) {
-            snprintf(sign, capacity, "%s is %d", counts[i].name, count);
-            return true;
-        }
-    }
     /* Scripts for one machine often name it, so only another host is a sign. */
     char own[GS_HOST_SIZE] = "";
     gethostname(own, sizeof own - 1);
@@ -162,12 +172,11 @@ static bool find_outer_job(char *sign, size_t capacity) {
 /* `ranks` is the number on each machine. Returns 0, or an exit status after a message. */
 static int set_environment(run_cluster where, int ranks) {
     char sign[GS_HOST_SIZE + 32];
-    if (where.nodes < 0 && where.node_rank < 0 && find_outer_job(sign, sizeof sign))
-        cli_say(
-            "warning: %s, but this command starts a separate job on this machine alone. For one "
-            "job on several machines, pass --nodes, --node-rank and --address, or start the "
-            "program without 'gradsync run'. If separate jobs are meant, pass --nodes 1",
-            sign);
+    bool is_told = where.nodes >= 0 || where.node_rank >= 0;
+    if (!is_told && find_outer_job(sign, sizeof sign))
+        return cli_fail(CLI_USAGE, "%s, but this command would start " SEPARATE_JOB_ADVICE, sign);
+    if (!is_told && find_hint_of_outer_job(sign, sizeof sign))
+        cli_say("warning: %s, but this command starts " SEPARATE_JOB_ADVICE, sign);
     where.nodes = where.nodes < 0 ? 1 : where.nodes;
     int status = check_cluster(&where, ranks);
     return status ? status : set_variables(&where, ranks);

@@ -190,6 +190,19 @@ static void kill_frozen_rank(supervisor *self, const gs_notice *notice) {
     note_loss(self, notice->local_rank, W_EXITCODE(0, SIGKILL));
 }
 
+/* An exit with 0, as after a signal to this rank alone, then does not mean that the job has
+ * finished. */
+static void replace_missed_rank(supervisor *self, int local_rank) {
+    run_rank *rank = &self->ranks[local_rank];
+    if (self->phase >= REPORTING || rank->pid || rank->is_lost || !rank->has_joined ||
+        self->restarts == self->job->restarts)
+        return;
+    cli_say("rank %d has left the job, which goes on", self->job->first_rank + local_rank);
+    self->finished--;
+    rank->is_lost = true;
+    enter(self, REPLACING, launcher_delay_s);
+}
+
 static void on_notices(supervisor *self) {
     for (gs_notice notice; run_notices_next(&self->notices, self->job, &notice);) {
         run_rank *rank = &self->ranks[notice.local_rank];
@@ -197,6 +210,8 @@ static void on_notices(supervisor *self) {
             rank->has_joined |= notice.kind == GS_NOTICE_MEMBER;
             rank->is_outside = !rank->has_joined;
             self->notices.job_has_run |= rank->has_joined;
+        } else if (notice.kind == GS_NOTICE_MISSED) {
+            replace_missed_rank(self, notice.local_rank);
         } else if (notice.kind == GS_NOTICE_FINISHED) {
             self->finished_elsewhere = true;
         } else {

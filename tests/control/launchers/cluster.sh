@@ -25,6 +25,16 @@ reconnect() {
     ip link set "$1" master fabric
 }
 
+await_files() {
+    local file end=$((SECONDS + 60))
+    for file; do
+        until [[ -s $file ]]; do
+            ((SECONDS < end)) || fail "$file is missing: $(cat node?.log)"
+            sleep 0.05
+        done
+    done
+}
+
 # Routes a link through wirefilter, which works on kernels without netem. usage: delay LINK MS
 delay() {
     ip link add detour up type bridge
@@ -60,6 +70,35 @@ FINAL_SIZE=1 start_on_nodes 2 "${pair[@]}" -- "$launched" cuda recover
 wait "${started[1]}" || fail "the survivor did not finish: $(<node1.log)"
 wait
 pass "half of a job goes on at the word of the other half's launcher"
+
+# The replacement runs on a machine that the job has never seen, and becomes its rank 0.
+survivor=${gradsync%/*}/tests/cli/survivor
+halves=("$gradsync" run -n 2 --nodes 2 --address node0 --min-ranks 2 --witness witness --node-rank)
+export TEST_MEMORY=cuda
+GRADSYNC_TIMEOUT=6 start_on_nodes 2 "${halves[@]}" NODE -- "$survivor"
+await_files of4-{0..3}
+rm of4-?
+cut_off link0
+kill -KILL "${started[0]}"
+await_files of2-{2,3}
+./on node2 "${halves[@]}" 0 -- "$survivor" &>node2.log </dev/null &
+await_files of4-{0..3}
+touch stop
+wait $! "${started[1]}" || fail "the job did not finish: $(cat node[12].log)"
+expect_lines 4 '^rank (.) ends as \1 of 4' node[12].log
+rm stop of?-?
+reconnect link0
+pass "with a witness, the first of two machines loses power, and is replaced at a new address"
+
+GRADSYNC_TIMEOUT=6 start_on_nodes 2 "${halves[@]}" NODE -- "$survivor"
+await_files of4-{0..3}
+cut_off link0
+await_lines 2 '^GRADSYNC_ERR_TIMEOUT: .*witness' node[01].log
+touch stop
+wait
+expect_lines 2 '^rank . ends as . of 2' node[01].log
+reconnect link0
+pass "with a witness, exactly one side of a partition goes on"
 
 mkfifo id
 run_on_nodes 2 "$launched" cuda id id NODE 2

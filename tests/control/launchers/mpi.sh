@@ -34,7 +34,7 @@ done
 
 logged nested.log open_mpi -n 1 mpiexec.mpich -n 2 "$launched" host
 expect_job 2 2 0 nested.log
-logged nested.log open_mpi -n 2 "$gradsync" run -n 1 -- "$launched" host
+logged nested.log open_mpi -n 2 "$gradsync" run -n 1 --nodes 1 -- "$launched" host
 expect_lines 2 'runs alone.*OMPI_COMM_WORLD_SIZE=2' nested.log
 pass "the inner launcher wins, and warns if it leaves a process alone"
 

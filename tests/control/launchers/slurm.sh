@@ -89,8 +89,8 @@ if has_cuda; then
     pass "two nodes, with no address given"
 fi
 
-logged twice.log srun -N 2 -n 2 "$gradsync" run -n 1 true
-expect_lines 2 "warning: .* job of 2 processes.* pass --nodes, --node-rank and --address" twice.log
+srun -N 2 -n 2 "$gradsync" run -n 1 true &>twice.log </dev/null && fail "two separate jobs started"
+expect_lines 2 "job of 2 processes.* pass --nodes, --node-rank and --address" twice.log
 if has_cuda; then
     # shellcheck disable=SC2016 # each node expands it
     GRADSYNC_TOKEN=s3cret logged joined.log srun -N 2 -n 2 sh -c 'exec "$0" run -n 2 --nodes 2 \
