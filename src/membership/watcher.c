@@ -172,13 +172,14 @@ static void report_own_absent(const watched *group, const census *own) {
 /* Returns false if somebody has yet to hear of a death. */
 static bool watch_group(watched *group) {
     copy_view(group);
+    int members = group->view->size;
     ask(group, GS_PAXOS_POLL, true, group->view->seats);
     census own = count_own_members(group);
     report_own_absent(group, &own);
     bool is_told = !own.dead || tell_of_death(group, own.dead);
     int ready = own.ready;
     if (own.frozen || own.answering == 0) {
-        ask(group, GS_PAXOS_POLL, false, group->view->size);
+        ask(group, GS_PAXOS_POLL, false, members);
         ready += count_replies(group, GS_READY);
         if (has_finished_elsewhere(group))
             notify(group, GS_NOTICE_FINISHED, &(gs_node){0});
