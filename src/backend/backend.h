@@ -23,6 +23,7 @@ typedef struct gs_allocation {
     char *data;
     size_t bytes;
     uint64_t number; /* the same on every rank; counts from 1 */
+    bool is_freed;   /* by the program, while a reducer still uses it */
     struct gs_allocation *next;
 } gs_allocation;
 

@@ -81,6 +81,9 @@ static gradsync_status check_arguments(gs_checkpoint *self, const gradsync_tenso
         return gs_error(GRADSYNC_ERR_ARGUMENT, "num_tensors is %zu; a checkpoint's limit is %d",
                         num_tensors, GS_MAX_FILE_TENSORS);
     GS_TRY(gs_tensor_list_read(self->group, tensors, num_tensors, &self->tensors));
+    const gs_reducer_calls *reducers = self->saving ? self->group->reducer_calls : NULL;
+    for (size_t id = 0; reducers && id < self->tensors.count; id++)
+        GS_TRY(reducers->check_saved(self->group, &self->tensors.of[id]));
     return check_fit_for_a_file(&self->tensors);
 }
 

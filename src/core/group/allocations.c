@@ -68,25 +68,62 @@ gradsync_status gradsync_allocate(gradsync_group *group, size_t bytes, void **da
     return GRADSYNC_OK;
 }
 
+static void release(gradsync_group *group, gs_allocation **link) {
+    gs_allocation *allocation = *link;
+    *link = allocation->next;
+    gs_backend_of(group)->ops->deallocate(gs_backend_of(group), allocation);
+}
+
+static gradsync_reducer *find_user(const gradsync_group *group, const gs_allocation *allocation,
+                                   const char **name) {
+    return group->reducer_calls ? group->reducer_calls->find_user(group, allocation, name) : NULL;
+}
+
 void gradsync_free(gradsync_group *group, void *data) {
     if (!group || !data || gs_control_is_forked_copy(gs_control_of(group)))
         return;
-    for (gs_allocation **link = &group->allocations; *link; link = &(*link)->next) {
-        gs_allocation *allocation = *link;
-        if (allocation->data != data)
-            continue;
-        *link = allocation->next;
-        gs_backend_of(group)->ops->deallocate(gs_backend_of(group), allocation);
+    int rank = gs_own_job_rank(gs_control_of(group));
+    gs_allocation **link = &group->allocations;
+    while (*link && ((*link)->data != data || (*link)->is_freed))
+        link = &(*link)->next;
+    if (!*link) {
+        gs_log(GS_LOG_WARN, rank,
+               "gradsync_free ignores %p, which this group has not allocated or has freed already",
+               data);
         return;
     }
-    gs_log(GS_LOG_WARN, gs_own_job_rank(gs_control_of(group)),
-           "gradsync_free ignores %p, which this group has not allocated or has freed already",
-           data);
+    const char *name;
+    if (!find_user(group, *link, &name)) {
+        release(group, link);
+        return;
+    }
+    (*link)->is_freed = true;
+    gs_log(GS_LOG_WARN, rank,
+           "gradsync_free keeps %p until the reducer of tensor \"%s\", which lies there, has been "
+           "destroyed",
+           data, name);
+}
+
+void gs_allocations_free_unused(gradsync_group *group) {
+    gradsync_group *each = group;
+    do {
+        for (gs_allocation **link = &each->allocations; *link;)
+            if ((*link)->is_freed && !find_user(each, *link, &(const char *){NULL}))
+                release(each, link);
+            else
+                link = &(*link)->next;
+        each = each->next_related;
+    } while (each != group);
 }
 
 void gs_allocations_free(gradsync_group *group) {
-    while (group->allocations)
-        gradsync_free(group, group->allocations->data);
+    while (group->allocations) {
+        gradsync_reducer *user = find_user(group, group->allocations, &(const char *){NULL});
+        if (user)
+            group->reducer_calls->detach(user);
+        else
+            release(group, &group->allocations);
+    }
 }
 
 void gs_allocations_renumber(gradsync_group *group) {

@@ -187,6 +187,7 @@ gradsync_status gs_group_create(const gs_settings *settings, gs_control *control
         gs_control_destroy(control);
         return status;
     }
+    created->next_related = created;
     created->config = settings->config;
     created->interrupt = gs_interrupt_of(&settings->config);
     created->profile = settings->profile;
@@ -333,10 +334,11 @@ void gradsync_group_destroy(gradsync_group *group) {
     if (!group || gs_control_is_forked_copy(gs_control_of(group)))
         return;
     while (group->reducers || group->model_reducers)
-        group->detach_reducer(group->reducers ? group->reducers : group->model_reducers);
+        group->reducer_calls->detach(group->reducers ? group->reducers : group->model_reducers);
     (void)gs_group_return(group, gs_group_wait(group), GS_NO_STREAM);
     gs_training_state_release(group);
     gs_allocations_free(group);
+    gs_group_leave_relatives(group);
     leave(group);
     if (group->siblings) {
         gs_siblings_close(group);

@@ -104,6 +104,27 @@ gradsync_status gs_group_wait(const gradsync_group *group) {
     return gs_control_status(gs_control_of(group));
 }
 
+/* ---- Related groups -------------------------------------------------------------------------- */
+
+void gs_group_set_reducer_calls(gradsync_group *group, const gs_reducer_calls *calls) {
+    for (; !group->reducer_calls; group = group->next_related)
+        group->reducer_calls = calls;
+}
+
+void gs_group_relate(gradsync_group *parent, gradsync_group *part) {
+    part->reducer_calls = parent->reducer_calls;
+    part->next_related = parent->next_related;
+    parent->next_related = part;
+}
+
+void gs_group_leave_relatives(gradsync_group *group) {
+    gradsync_group *before = group;
+    while (before->next_related != group)
+        before = before->next_related;
+    before->next_related = group->next_related;
+    group->next_related = group;
+}
+
 /* ---- Calls from any thread ------------------------------------------------------------------- */
 
 /* The calls that any thread may make at any time, also while a recovery changes the generation. */

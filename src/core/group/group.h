@@ -54,6 +54,16 @@ void gs_generation_close(gs_generation *generation);
 
 /* ---- The group ------------------------------------------------------------------------------- */
 
+/* What a group needs of reducers, which are a layer above it. */
+typedef struct gs_reducer_calls {
+    void (*detach)(gradsync_reducer *reducer); /* takes one of either of its lists off both */
+    /* These two also look at related groups. The first may give NULL, or else names a tensor. */
+    gradsync_reducer *(*find_user)(const gradsync_group *group, const gs_allocation *allocation,
+                                   const char **name);
+    /* Refuses a tensor whose memory holds another one. */
+    gradsync_status (*check_saved)(const gradsync_group *group, const gradsync_tensor *tensor);
+} gs_reducer_calls;
+
 /* The handle that a program holds. Whatever depends on the members is in the generation. */
 struct gradsync_group {
     _Atomic(gs_generation *) generation;
@@ -63,7 +73,8 @@ struct gradsync_group {
     gradsync_reducer *reducers;               /* a list, in the order of their creation */
     gradsync_reducer
         *model_reducers; /* a list of those that have this group as their model_group */
-    void (*detach_reducer)(gradsync_reducer *reducer); /* takes one of either list off both */
+    const gs_reducer_calls *reducer_calls; /* NULL until it or a related group has a reducer */
+    gradsync_group *next_related;          /* in a ring */
     gradsync_group_config config;
     gs_interrupt interrupt; /* one for all generations, so that a request outlasts them */
     bool profile;
@@ -91,6 +102,11 @@ static inline const gs_rank_info *gs_rank_info_of(const gradsync_group *group) {
 static inline bool gs_communicates(const gradsync_group *group) {
     return group->generation->communicates;
 }
+
+/* A group and its parts form a ring, in which all have the calls once any has had a reducer. */
+void gs_group_set_reducer_calls(gradsync_group *group, const gs_reducer_calls *calls);
+void gs_group_relate(gradsync_group *parent, gradsync_group *part);
+void gs_group_leave_relatives(gradsync_group *group);
 
 /* For any thread and for signal handlers: a recovery does not close the control channel until it
  * is released. */
@@ -383,6 +399,9 @@ void gs_allocations_renumber(gradsync_group *group);
 /* Collective, once the members have changed and compared their allocations. Shares or registers
  * each anew, keeping its address and contents. */
 gradsync_status gs_allocations_attach(gradsync_group *group);
+/* Releases what the program has freed, here and in related groups, once no reducer uses it. */
+void gs_allocations_free_unused(gradsync_group *group);
+/* First detaches the reducers of related groups that use them. */
 void gs_allocations_free(gradsync_group *group);
 
 /* ---- Lists of tensors ------------------------------------------------------------------------ */

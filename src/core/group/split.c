@@ -131,6 +131,7 @@ static gradsync_status join_part(const split *s, const char *name, gradsync_grou
     GS_TRY(join_control(s, name, &control));
     GS_TRY(gs_group_create(&settings, control, part));
     (*part)->splits = 1;
+    gs_group_relate(s->parent, *part);
     gs_training_state_share(parent, *part);
     if (parent->training_state)
         gs_control_outlive_ranks(control, INFINITY);

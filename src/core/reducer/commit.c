@@ -195,13 +195,29 @@ gradsync_status gs_reducer_restart(gradsync_reducer *reducer, const size_t *orde
     reducer->payload_bytes[false] = gs_layout_payload_bytes(&reducer->layout, false);
     reducer->payload_bytes[true] = gs_layout_payload_bytes(&reducer->layout, true);
     reducer->verdict_is_set = false;
+    for (size_t id = 0; id < reducer->layout.num_tensors; id++)
+        if (reducer->marks[id].contents == GS_CONTENTS_ARRIVING)
+            gs_reducer_set_contents(reducer, id, GS_CONTENTS_GATHERED); /* or the recovery fails */
     if (!reducer->exchanger)
         return reducer->always_has_work ? prepare_or_release(reducer) : GRADSYNC_OK;
     return gs_ops(reducer)->restart(reducer->exchanger, reducer->was_moved);
 }
 
+/* A step does not show where an absent tensor belongs. With separate shards a wrong guess would
+ * make a later await impossible. */
+static bool must_keep_order(const gradsync_reducer *reducer) {
+    for (size_t id = 0; id < reducer->layout.num_tensors; id++)
+        if (reducer->marks[id].absent)
+            return reducer->layout.options.separate_shards;
+    return false;
+}
+
 /* Appends the tensors that the last step did not report, by id. */
 static void complete_ready_order(gradsync_reducer *reducer) {
+    if (must_keep_order(reducer)) {
+        reducer->num_ready = reducer->layout.num_tensors;
+        memcpy(reducer->ready_order, reducer->plan.members, reducer->num_ready * sizeof(size_t));
+    }
     for (size_t i = 0; i < reducer->num_ready; i++)
         reducer->marks[reducer->ready_order[i]].reported = true;
     for (size_t id = 0; id < reducer->layout.num_tensors; id++) {

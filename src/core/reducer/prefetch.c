@@ -39,9 +39,10 @@ static gradsync_status prefetch(gradsync_reducer *reducer, size_t first_id, size
         return GRADSYNC_OK;
     GS_TRY(gs_reducer_claim(reducer, first_id, count));
     GS_TRY(gs_reducer_claim_shards(reducer, first_id, count));
+    gs_index_range ids = {first_id, first_id + count};
+    GS_TRY(gs_reducer_claim_among_others(reducer, ids, false));
     GS_TRY(check_capture(reducer, "prefetch", stream, &captured));
-    for (size_t id = first_id; id < first_id + count; id++)
-        reducer->marks[id].prefetched = true;
+    gs_reducer_note_gathered(reducer, ids, GS_CONTENTS_ARRIVING);
     reducer->plan_is_captured |= captured;
     return start_gather(reducer, first_id, count, captured, stream);
 }
@@ -72,12 +73,32 @@ static gradsync_status check_awaitable_in_step(const gradsync_reducer *reducer, 
                         name);
     bool is_waiting = reducer->step.reduces ? bucket >= reducer->step.operation.sent_buckets
                                             : reducer->unreported[bucket] > 0;
-    if (reducer->layout.options.separate_shards && !marks->prefetched && is_waiting)
+    if (reducer->layout.options.separate_shards && marks->contents != GS_CONTENTS_ARRIVING &&
+        is_waiting)
         return gs_error(
             GRADSYNC_ERR_ORDER,
             "tensor \"%s\" cannot be awaited yet: its bucket leaves only once \"%s\" has been "
             "reported; gradsync_reducer_end_bucket gives a layer buckets of its own",
             name, missing_tensor(reducer));
+    return GRADSYNC_OK;
+}
+
+/* After a step, separate shards leave the memory free, and other shards leave it incomplete. */
+static gradsync_status check_contents(const gradsync_reducer *reducer, size_t id) {
+    const gradsync_reducer_config *options = &reducer->layout.options;
+    const gs_tensor *tensor = &reducer->layout.tensors[id];
+    gs_contents contents = reducer->marks[id].contents;
+    bool is_incomplete =
+        contents == GS_CONTENTS_REPORTED && options->sharded && !options->separate_shards;
+    if (contents == GS_CONTENTS_REPLACED)
+        return gs_error(GRADSYNC_ERR_ORDER,
+                        "tensor \"%s\" cannot be awaited: another tensor has had its memory since "
+                        "it was gathered; prefetch it again",
+                        tensor->name);
+    if (tensor->count > 0 && (contents == GS_CONTENTS_UNKNOWN || is_incomplete))
+        return gs_error(GRADSYNC_ERR_ORDER,
+                        "tensor \"%s\" cannot be awaited: it has not been prefetched",
+                        tensor->name);
     return GRADSYNC_OK;
 }
 
@@ -89,10 +110,12 @@ static gradsync_status await(gradsync_reducer *reducer, size_t first_id, size_t 
     gs_index_range ids = {first_id, first_id + count};
     for (size_t id = ids.begin; id < ids.end && gs_step_is_open(reducer); id++)
         GS_TRY(check_awaitable_in_step(reducer, id));
+    for (size_t id = ids.begin; id < ids.end; id++)
+        GS_TRY(check_contents(reducer, id));
     GS_TRY(check_capture(reducer, "await", stream, &captured));
     for (size_t id = ids.begin; id < ids.end; id++) {
         reducer->marks[id].released = reducer->marks[id].reported && reducer->step.reduces;
-        reducer->marks[id].prefetched = false;
+        gs_reducer_note_awaited(reducer, id);
     }
     const gs_backend_ops *ops = gs_ops(reducer);
     if (reducer->exchanger)

@@ -129,8 +129,12 @@ static void detach(gradsync_reducer *reducer) {
         gs_profile_print(&reducer->profile, &reducer->plan, reducer->number,
                          gs_rank_info_of(reducer->group));
     reducer->exchanger = NULL;
+    gradsync_group *group = reducer->group;
     reducer->group = reducer->layout.options.model_group = NULL;
+    gs_allocations_free_unused(group);
 }
+
+static const gs_reducer_calls calls = {detach, gs_reducers_find_user, gs_reducers_check_saved};
 
 /* Another rank that two parts of one job have in common, as the job numbers it; or -1. */
 static int shared_rank(const gradsync_group *group, const gradsync_group *model) {
@@ -195,12 +199,12 @@ gradsync_status gradsync_reducer_create(gradsync_group *group,
         return gs_group_return(group, gs_out_of_memory("a reducer"), GS_NO_STREAM);
     **reducer = (gradsync_reducer){.group = group, .layout = layout, .state.loss_scale = 1};
     *link_to(group, NULL) = *reducer;
-    group->detach_reducer = detach;
+    gs_group_set_reducer_calls(group, &calls);
     gradsync_group *model = layout.options.model_group;
     if (model) {
         (*reducer)->next_of_model = model->model_reducers;
         model->model_reducers = *reducer;
-        model->detach_reducer = detach;
+        gs_group_set_reducer_calls(model, &calls);
     }
     return GRADSYNC_OK;
 }
@@ -225,6 +229,7 @@ void gradsync_reducer_destroy(gradsync_reducer *reducer) {
     free(reducer->marks);
     free(reducer->pending);
     free(reducer->extents.nodes);
+    free(reducer->gathered.nodes);
     free(reducer->unreported);
     free(reducer->ready_order);
     free(reducer->used);

@@ -90,11 +90,20 @@ typedef struct gs_sync_state {
     gs_exchange_choice choice;
 } gs_sync_state;
 
+/* What a tensor's own memory holds. */
+typedef enum gs_contents {
+    GS_CONTENTS_UNKNOWN,
+    GS_CONTENTS_ARRIVING, /* it is prefetched, and neither awaited nor reported since */
+    GS_CONTENTS_GATHERED, /* or broadcast */
+    GS_CONTENTS_REPLACED, /* it was one of those two, and another tensor has had the memory since */
+    GS_CONTENTS_REPORTED
+} gs_contents;
+
 typedef struct gs_marks {
-    bool reported;   /* in the step that is under way */
-    bool absent;     /* in the latest step */
-    bool released;   /* reported and then awaited, so that another tensor may have its memory */
-    bool prefetched; /* and neither awaited nor reported since */
+    bool reported; /* in the step that is under way */
+    bool absent;   /* in the latest step */
+    bool released; /* reported and then awaited, so that another tensor may have its memory */
+    gs_contents contents;
 } gs_marks;
 
 /* The step between its first ready and its finish. */
@@ -136,8 +145,10 @@ struct gradsync_reducer {
     gs_source *sources;
     gs_marks *marks;
     uint64_t *pending;
-    gs_extents extents; /* has two nodes for each: the tensor, and its separate shard */
-    void *names;        /* a tsearch() tree, to find a name that is added twice */
+    gs_extents extents;  /* has two nodes for each: the tensor, and its separate shard */
+    gs_extents gathered; /* with separate_shards, where tensors are gathered or arriving */
+    size_t num_arriving;
+    void *names; /* a tsearch() tree, to find a name that is added twice */
 
     /* These exist from commit on, with room for an element per tensor. */
     size_t *unreported; /* by bucket: its tensors that this step has yet to report */
@@ -189,8 +200,8 @@ static inline gradsync_status gs_reducer_check(const gradsync_reducer *reducer) 
     if (!reducer)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "reducer is NULL");
     if (!reducer->group)
-        return gs_error(GRADSYNC_ERR_ORDER,
-                        "the reducer's group or model_group has been destroyed");
+        return gs_error(GRADSYNC_ERR_ORDER, "the reducer's group or model_group has been "
+                                            "destroyed, or the group that allocated its tensors");
     gradsync_status status = gs_group_check(reducer->group);
     if (status == GRADSYNC_OK && gs_model_group(reducer))
         status = gs_group_check(gs_model_group(reducer));
@@ -235,12 +246,36 @@ gradsync_status gs_reducer_check_bucket(const gradsync_reducer *reducer, size_t 
 /* The register of a reducer's tensors: their names, shapes and addresses. */
 
 /* Checks that tensors about to be used are bound, and overlap neither each other nor one that this
- * step has reported and not released. Overlapping any other tensor is fine: its address may be out
- * of date. */
+ * step has reported and not released, nor one that is arriving. Overlapping any other tensor is
+ * fine: its address may be out of date. */
 gradsync_status gs_reducer_claim(gradsync_reducer *reducer, size_t first_id, size_t count);
 
 /* The same for their separate shards, if the reducer has any. */
 gradsync_status gs_reducer_claim_shards(gradsync_reducer *reducer, size_t first_id, size_t count);
+
+/* Checks that the claimed tensors and their shards overlap nothing that `other` has in use. */
+gradsync_status gs_reducer_check_apart(const gradsync_reducer *reducer, gs_index_range ids,
+                                       const gradsync_reducer *other);
+bool gs_reducer_has_name(const gradsync_reducer *reducer, const char *name);
+
+/* ---- Contents -------------------------------------------------------------------------------- */
+
+/* What a tensor's own memory holds, where layers and reducers take turns in it. The other reducers
+ * are those of the group and of its related groups. */
+
+void gs_reducer_set_contents(gradsync_reducer *reducer, size_t id, gs_contents contents);
+/* Follows the claims of a call that writes these tensors. */
+gradsync_status gs_reducer_claim_among_others(const gradsync_reducer *reducer, gs_index_range ids,
+                                              bool for_step);
+/* These two come once a call can no longer be refused. They leave out reported tensors. */
+void gs_reducer_note_overwritten(const gradsync_reducer *reducer, gs_index_range ids);
+void gs_reducer_note_gathered(gradsync_reducer *reducer, gs_index_range ids, gs_contents contents);
+void gs_reducer_note_awaited(gradsync_reducer *reducer, size_t id);
+
+/* For gs_reducer_calls. */
+gradsync_reducer *gs_reducers_find_user(const gradsync_group *group,
+                                        const gs_allocation *allocation, const char **name);
+gradsync_status gs_reducers_check_saved(const gradsync_group *group, const gradsync_tensor *tensor);
 
 /* ---- Committing ------------------------------------------------------------------------------ */
 

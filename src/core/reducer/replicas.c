@@ -12,9 +12,14 @@ static gradsync_status distribute(gradsync_reducer *reducer, gs_call call, grads
     bool gathers = call.kind == GS_CALL_GATHER;
     if (gathers)
         GS_TRY(gs_reducer_claim_shards(reducer, 0, reducer->layout.num_tensors));
-    if (!gs_communicates(group) && !(gathers && reducer->layout.options.separate_shards))
+    gs_index_range all = {0, reducer->layout.num_tensors};
+    GS_TRY(gs_reducer_claim_among_others(reducer, all, false));
+    bool has_work = gs_communicates(group) || (gathers && reducer->layout.options.separate_shards);
+    if (has_work)
+        GS_TRY(gs_group_is_capturing(group, stream, &captured));
+    gs_reducer_note_gathered(reducer, all, GS_CONTENTS_GATHERED);
+    if (!has_work)
         return GRADSYNC_OK;
-    GS_TRY(gs_group_is_capturing(group, stream, &captured));
     call.reducer = reducer->number;
     call.flags = captured ? GS_CALL_CAPTURED : 0;
     gs_logged_call entry;
@@ -131,6 +136,9 @@ static gradsync_status pack(gradsync_reducer *reducer, size_t index, void *flat,
         return gs_prefix_error(status, "%s: flat", call);
     for (size_t i = 0; i < bucket->num_tensors; i++)
         GS_TRY(gs_reducer_claim(reducer, bucket->tensors[i], 1));
+    for (size_t i = 0; i < bucket->num_tensors && !to_flat; i++)
+        gs_reducer_note_overwritten(reducer,
+                                    (gs_index_range){bucket->tensors[i], bucket->tensors[i] + 1});
     GS_TRY(gs_reducer_prepare(reducer));
     return gs_ops(reducer)->pack(reducer->exchanger, index, flat, to_flat, scale, stream);
 }

@@ -195,7 +195,10 @@ static gradsync_status admit(gradsync_reducer *reducer, size_t first_id, size_t 
                         "come before the first step, to set the outer weights");
     GS_TRY(gs_reducer_claim(reducer, first_id, count));
     GS_TRY(gs_reducer_claim_shards(reducer, first_id, count));
+    gs_index_range ids = {first_id, first_id + count};
+    GS_TRY(gs_reducer_claim_among_others(reducer, ids, true));
     GS_TRY(check_capture(reducer, stream, absent, &captured));
+    gs_reducer_note_overwritten(reducer, ids);
     if (gs_step_is_open(reducer))
         return GRADSYNC_OK;
     GS_TRY(admit_newcomer_before_step(reducer, captured));
@@ -213,7 +216,9 @@ static gradsync_status follow(gradsync_reducer *reducer, gradsync_stream stream)
 }
 
 static void mark_reported(gradsync_reducer *reducer, size_t id, bool absent) {
-    reducer->marks[id] = (gs_marks){.reported = true, .absent = absent};
+    gs_reducer_set_contents(reducer, id, GS_CONTENTS_REPORTED);
+    reducer->marks[id] =
+        (gs_marks){.reported = true, .absent = absent, .contents = GS_CONTENTS_REPORTED};
     unsigned flags = 0;
     if (!contributes(reducer, id) && reducer->pending[id] == 0)
         flags = GS_SOURCE_STALE | GS_SOURCE_UNUSED;

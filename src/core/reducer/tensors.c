@@ -23,9 +23,13 @@ static int compare_names(const void *a, const void *b) {
     return strcmp(a, b);
 }
 
+bool gs_reducer_has_name(const gradsync_reducer *reducer, const char *name) {
+    return tfind(name, &reducer->names, compare_names) != NULL;
+}
+
 static gradsync_status check_name(const gradsync_reducer *reducer, const char *name) {
     GS_TRY(gs_check_tensor_name(name, reducer->layout.num_tensors));
-    if (tfind(name, &reducer->names, compare_names))
+    if (gs_reducer_has_name(reducer, name))
         return gs_error(GRADSYNC_ERR_ARGUMENT,
                         "the name \"%s\" has been added already; add a tied weight only once",
                         name);
@@ -53,19 +57,25 @@ static size_t node_of(size_t id, bool is_shard) {
     return 2 * id + is_shard;
 }
 
+static const char *advise_on_overlap(const gradsync_reducer *owner, size_t node) {
+    const gs_marks *marks = &owner->marks[node / 2];
+    bool takes_turns = owner->layout.options.separate_shards && node % 2 == 0 && marks->reported;
+    if (marks->contents == GS_CONTENTS_ARRIVING)
+        return "; that one is being prefetched, so await it and use it first";
+    if (!takes_turns)
+        return "";
+    return owner->step.reduces
+               ? "; await that one before its memory is reused"
+               : "; without hold_updates, a step that does not exchange leaves its gradient there";
+}
+
 static gradsync_status refuse_overlap(const gradsync_reducer *reducer, const char *name,
-                                      bool is_shard, size_t other_node) {
-    size_t other = other_node / 2;
-    bool take_turns = reducer->layout.options.separate_shards && !is_shard && other_node % 2 == 0;
-    const char *advice =
-        !take_turns || !reducer->marks[other].reported ? ""
-        : reducer->step.reduces
-            ? "; await that one before its memory is reused"
-            : "; without hold_updates, a step that does not exchange leaves its gradient there";
-    return gs_error(GRADSYNC_ERR_ARGUMENT,
-                    "the memory of %stensor \"%s\" overlaps that of %s\"%s\"%s",
-                    is_shard ? "the shard of " : "", name, other_node % 2 ? "the shard of " : "",
-                    reducer->layout.tensors[other].name, advice);
+                                      bool is_shard, const gradsync_reducer *owner, size_t node) {
+    return gs_error(
+        GRADSYNC_ERR_ARGUMENT, "the memory of %stensor \"%s\" overlaps that of %s\"%s\"%s%s",
+        is_shard ? "the shard of " : "", name, node % 2 ? "the shard of " : "",
+        owner->layout.tensors[node / 2].name, owner == reducer ? "" : " in another reducer",
+        is_shard ? "" : advise_on_overlap(owner, node));
 }
 
 static gradsync_status check_new_tensor(gradsync_reducer *reducer, const char *name,
@@ -84,7 +94,7 @@ static gradsync_status check_new_tensor(gradsync_reducer *reducer, const char *n
         return GRADSYNC_OK;
     GS_TRY(check_address(reducer, name, data, count, dtype));
     if (gs_extents_find_overlap(&reducer->extents, data, count * gs_dtype_size(dtype), &other))
-        return refuse_overlap(reducer, name, false, other);
+        return refuse_overlap(reducer, name, false, reducer, other);
     return GRADSYNC_OK;
 }
 
@@ -105,6 +115,7 @@ static bool make_room(gradsync_reducer *r) {
     r->marks = regrow(r->marks, capacity * sizeof(gs_marks), &grown);
     r->pending = regrow(r->pending, capacity * sizeof(uint64_t), &grown);
     r->extents.nodes = regrow(r->extents.nodes, 2 * capacity * sizeof(gs_extent), &grown);
+    r->gathered.nodes = regrow(r->gathered.nodes, capacity * sizeof(gs_extent), &grown);
     if (grown)
         r->capacity = capacity;
     return grown;
@@ -127,6 +138,7 @@ static gradsync_status add(gradsync_reducer *reducer, const char *name, void *da
     reducer->marks[id] = (gs_marks){0};
     reducer->pending[id] = 0;
     memset(&reducer->extents.nodes[node_of(id, false)], 0, 2 * sizeof(gs_extent));
+    reducer->gathered.nodes[id] = (gs_extent){0};
     reducer->total_bytes += gs_tensor_bytes(tensor);
     /* With separate shards, tensors may take turns in their memory. */
     if (reducer->sources[id].data && !reducer->layout.options.separate_shards)
@@ -220,11 +232,14 @@ static gradsync_status bind_tensor(gradsync_reducer *reducer, size_t id, bool is
     if (data)
         GS_TRY(check_address(reducer, tensor->name, data, is_shard ? 0 : tensor->count,
                              tensor->dtype));
+    bool is_arriving = reducer->marks[id].contents == GS_CONTENTS_ARRIVING;
     /* A prefetch that is queued for a thread has yet to read the old address. */
-    if (reducer->marks[id].prefetched && reducer->exchanger && !gs_ops(reducer)->has_streams)
+    if (is_arriving && reducer->exchanger && !gs_ops(reducer)->has_streams)
         GS_TRY(gs_ops(reducer)->await(reducer->exchanger, (gs_index_range){id, id + 1}, NULL));
     gs_extents_remove(&reducer->extents, node_of(id, is_shard));
     *address_of(reducer, id, is_shard) = data;
+    if (!is_arriving && reducer->marks[id].contents != GS_CONTENTS_REPORTED)
+        gs_reducer_set_contents(reducer, id, GS_CONTENTS_UNKNOWN);
     return GRADSYNC_OK;
 }
 
@@ -246,7 +261,7 @@ static bool is_in_use(const gradsync_reducer *reducer, size_t node, gs_index_ran
     const gs_marks *marks = &reducer->marks[node / 2];
     if (marks->reported)
         return node % 2 || !marks->released;
-    return gs_range_contains(ids, node / 2);
+    return gs_range_contains(ids, node / 2) || marks->contents == GS_CONTENTS_ARRIVING;
 }
 
 static gradsync_status claim(gradsync_reducer *reducer, gs_index_range ids, bool shards) {
@@ -267,7 +282,7 @@ static gradsync_status claim(gradsync_reducer *reducer, gs_index_range ids, bool
                 shards ? "the shard of " : "", name, shards ? "_shard" : "");
         while (!gs_extents_insert(extents, node, data, bytes, &other)) {
             if (is_in_use(reducer, other, ids))
-                return refuse_overlap(reducer, name, shards, other);
+                return refuse_overlap(reducer, name, shards, reducer, other);
             gs_extents_remove(extents, other);
         }
     }
@@ -282,4 +297,28 @@ gradsync_status gs_reducer_claim_shards(gradsync_reducer *reducer, size_t first_
     if (!reducer->layout.options.separate_shards)
         return GRADSYNC_OK;
     return claim(reducer, (gs_index_range){first_id, first_id + count}, true);
+}
+
+/* Two reducers may read one shard at once. */
+static gradsync_status check_node_apart(const gradsync_reducer *reducer, size_t node,
+                                        const gradsync_reducer *other) {
+    const gs_extent *own = &reducer->extents.nodes[node];
+    const char *start = *address_of(reducer, node / 2, node % 2);
+    size_t found;
+    for (uintptr_t at = own->begin;
+         at < own->end &&
+         gs_extents_find_overlap(&other->extents, start + (at - own->begin), own->end - at, &found);
+         at = other->extents.nodes[found].end)
+        if (is_in_use(other, found, (gs_index_range){0}) && !(node % 2 && found % 2))
+            return refuse_overlap(reducer, reducer->layout.tensors[node / 2].name, node % 2, other,
+                                  found);
+    return GRADSYNC_OK;
+}
+
+gradsync_status gs_reducer_check_apart(const gradsync_reducer *reducer, gs_index_range ids,
+                                       const gradsync_reducer *other) {
+    for (size_t node = node_of(ids.begin, false); node < node_of(ids.end, false); node++)
+        if (!reducer->marks[node / 2].reported)
+            GS_TRY(check_node_apart(reducer, node, other));
+    return GRADSYNC_OK;
 }
