@@ -148,6 +148,9 @@ gradsync_status gs_variable_missing(const char *missing, const char *present);
 
 /* Without a launcher, the size is 1. Logs a warning of any launcher that is not followed. */
 gradsync_status gs_rendezvous_from_env(gs_rendezvous *rendezvous);
+/* Of the launcher's whole job. Where the variables do not say, `ranks_here` decides: the size of a
+ * group that is on this machine and will stay there, or else 0. */
+bool gs_job_has_one_machine(int ranks_here);
 
 /* ---- Replacements ---------------------------------------------------------------------------- */
 

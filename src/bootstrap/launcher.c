@@ -202,6 +202,36 @@ static const char *advise_on_absent_ranks(const job_settings *job, gs_rendezvous
                              "GRADSYNC_TOKEN on every rank" HOST_NAME_ADVICE;
 }
 
+static gradsync_status read_job(const gs_launch *launch, job_settings *job,
+                                gs_rendezvous *rendezvous) {
+    int machines;
+    *job = (job_settings){launch->launcher, .has_token = gs_variable_is_set("GRADSYNC_TOKEN")};
+    GS_TRY(gs_variable_number(launch->launcher->machines, 1, INT32_MAX, &machines));
+    job->one_machine = launch->local_size >= launch->size || machines == 1;
+    job->several_machines = !job->one_machine && (launch->local_size != GS_UNSET || machines > 1);
+    return read_address(job, rendezvous);
+}
+
+static bool has_one_machine(int ranks_here) {
+    gs_launch launch;
+    job_settings job;
+    if (gs_launch_find(&launch) != GRADSYNC_OK)
+        return launch.size == 1 && ranks_here > 0;
+    if (launch.size == 1)
+        return ranks_here > 0;
+    return read_job(&launch, &job, &(gs_rendezvous){.rank = launch.rank}) == GRADSYNC_OK &&
+           !job.several_machines &&
+           (job.one_machine || job.is_loopback || ranks_here == launch.size);
+}
+
+bool gs_job_has_one_machine(int ranks_here) {
+    char earlier_error[GS_MESSAGE_SIZE];
+    gs_save_error(earlier_error);
+    bool answer = has_one_machine(ranks_here);
+    gs_set_error("%s", earlier_error);
+    return answer;
+}
+
 gradsync_status gs_rendezvous_from_env(gs_rendezvous *rendezvous) {
     gs_launch launch;
     *rendezvous = (gs_rendezvous){.size = 1};
@@ -212,12 +242,8 @@ gradsync_status gs_rendezvous_from_env(gs_rendezvous *rendezvous) {
         (gs_rendezvous){.rank = launch.rank, .size = launch.size, .local_rank = launch.local_rank};
     if (launch.size == 1)
         return GRADSYNC_OK;
-    int machines;
-    GS_TRY(gs_variable_number(launch.launcher->machines, 1, INT32_MAX, &machines));
-    job_settings job = {launch.launcher, .has_token = gs_variable_is_set("GRADSYNC_TOKEN")};
-    job.one_machine = launch.local_size >= launch.size || machines == 1;
-    job.several_machines = !job.one_machine && (launch.local_size != GS_UNSET || machines > 1);
-    GS_TRY(read_address(&job, rendezvous));
+    job_settings job;
+    GS_TRY(read_job(&launch, &job, rendezvous));
     GS_TRY(choose_kind(&job, rendezvous));
     derive_key(&job, rendezvous);
     rendezvous->advice_for_absent = advise_on_absent_ranks(&job, rendezvous->kind);

@@ -131,6 +131,8 @@ static gradsync_status open_backend(const gs_settings *settings, gs_generation *
                         "a group with GRADSYNC_MEMORY_HOST must be on one machine, and this one "
                         "spans %d",
                         rank_info->machines);
+    if (settings->config.memory == GRADSYNC_MEMORY_CUDA && generation->communicates)
+        GS_TRY(gs_nccl_choose_interface(rank_info, request.may_recover));
     bool by_rank = settings->choose_by_rank && (rank_info->size > 1 || rank_info->local_rank > 0);
     if (request.same_device_as)
         request.device = request.same_device_as->device;

@@ -52,6 +52,9 @@ gradsync_status gs_generation_open(const gs_settings *settings, gs_control *cont
                                    gs_interrupt *interrupt, gs_generation **generation);
 void gs_generation_close(gs_generation *generation);
 
+/* Comes before a generation connects NCCL. */
+gradsync_status gs_nccl_choose_interface(const gs_rank_info *rank_info, bool may_recover);
+
 /* ---- The group ------------------------------------------------------------------------------- */
 
 /* What a group needs of reducers, which are a layer above it. */
