@@ -93,3 +93,23 @@ RANK_TEST(collectives, u8_is_unsigned_and_its_sum_wraps, .ranks = {3}) {
         CHECK_ALL(slice(parts, 7 * (size_t)me.rank, 7), expected[op]);
     }
 }
+
+/* The variant is the side that differs. The last rank has no elements, and so no say. */
+RANK_TEST(all_to_all, gpus_need_allocated_memory_on_all_ranks_or_none, .ranks = {3},
+          .variants = 2) {
+    const size_t counts[] = {me.rank < 2, me.rank < 2, 0};
+    tensor send = new_filled(GRADSYNC_F32, 2, 1), receive = new_filled(GRADSYNC_F32, 2, 5);
+    float *pool;
+    OK(gradsync_allocate(me.group, 4 * sizeof *pool, (void **)&pool));
+    OK(gradsync_all_to_all(me.group, me.rank < 2 ? pool : NULL, counts,
+                           me.rank < 2 ? pool + 2 : NULL, counts, GRADSYNC_F32, me.stream));
+    OK(gradsync_barrier(me.group));
+    if (me.rank == 1)
+        (me.variant ? &receive : &send)->data = pool;
+    gradsync_status status = gradsync_all_to_all(me.group, send.data, counts, receive.data, counts,
+                                                 GRADSYNC_F32, me.stream);
+    if (on_host())
+        OK(status);
+    else
+        FAILS(status, GRADSYNC_ERR_MISMATCH, me.variant ? "receive is" : "send is", "1 of 2 ranks");
+}

@@ -340,6 +340,34 @@ static gradsync_status compare_counts(gs_control *control, const gs_all_to_all *
     return differ ? report_pair(control, runs, ends) : GRADSYNC_OK;
 }
 
+/* NCCL's result is undefined if only some ranks pass registered memory [NCCL User Guide, User
+ * Buffer Registration]. One sum counts the ranks with each kind of memory on each side. */
+static gradsync_status compare_memory(const gradsync_group *group, const gs_all_to_all *runs,
+                                      const size_t bytes[2]) {
+    enum {
+        BITS = 16
+    };
+    _Static_assert(GRADSYNC_MAX_RANKS < 1 << BITS, "a count of ranks fits its field");
+    if (group->config.memory == GRADSYNC_MEMORY_HOST || group->last_allocation == 0)
+        return GRADSYNC_OK;
+    const void *data[] = {runs->send, runs->receive};
+    uint64_t counts = 0;
+    for (int side = 0; side < 2; side++)
+        if (bytes[side] > 0)
+            counts +=
+                UINT64_C(1) << BITS * (2 * side + (gs_allocation_at(group, data[side]) != NULL));
+    GS_TRY(gs_control_sum(gs_control_of(group), &counts));
+    for (int side = 0; side < 2; side++, counts >>= 2 * BITS) {
+        int own = (uint16_t)counts, allocated = (uint16_t)(counts >> BITS);
+        if (own > 0 && allocated > 0)
+            return gs_control_fail(gs_control_of(group), GRADSYNC_ERR_MISMATCH,
+                                   "all_to_all: %s is memory from gradsync_allocate on %d of %d "
+                                   "ranks; on GPUs it must be so on all or on none",
+                                   side ? "receive" : "send", allocated, own + allocated);
+    }
+    return GRADSYNC_OK;
+}
+
 static gradsync_status check_buffer(const gradsync_group *group, const char *name, const void *data,
                                     const size_t *counts, gradsync_dtype dtype, size_t *bytes) {
     if (!counts)
@@ -357,15 +385,14 @@ static gradsync_status check_buffer(const gradsync_group *group, const char *nam
 }
 
 static gradsync_status check_runs(const gradsync_group *group, const gs_all_to_all *runs,
-                                  gradsync_dtype dtype, size_t *received) {
-    size_t sent;
+                                  gradsync_dtype dtype, size_t bytes[2]) {
     GS_TRY(gs_group_check(group));
     if (gs_dtype_size(dtype) == 0)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "dtype is %d, which is no gradsync_dtype",
                         (int)dtype);
-    GS_TRY(check_buffer(group, "send", runs->send, runs->send_counts, dtype, &sent));
-    GS_TRY(check_buffer(group, "receive", runs->receive, runs->receive_counts, dtype, received));
-    if (overlap(runs->send, sent, runs->receive, *received))
+    GS_TRY(check_buffer(group, "send", runs->send, runs->send_counts, dtype, &bytes[0]));
+    GS_TRY(check_buffer(group, "receive", runs->receive, runs->receive_counts, dtype, &bytes[1]));
+    if (overlap(runs->send, bytes[0], runs->receive, bytes[1]))
         return gs_error(GRADSYNC_ERR_ARGUMENT,
                         "all_to_all: send and receive overlap; it cannot work in place");
     return GRADSYNC_OK;
@@ -374,8 +401,8 @@ static gradsync_status check_runs(const gradsync_group *group, const gs_all_to_a
 static gradsync_status all_to_all(const gradsync_group *group, const gs_all_to_all *runs,
                                   gradsync_dtype dtype, gradsync_stream stream) {
     bool captured;
-    size_t received;
-    GS_TRY(check_runs(group, runs, dtype, &received));
+    size_t bytes[2]; /* sent and received */
+    GS_TRY(check_runs(group, runs, dtype, bytes));
     GS_TRY(gs_group_is_capturing(group, stream, &captured));
     GS_TRY(gs_operation_check_capture(group, "all_to_all", captured));
     GS_TRY(gs_admit_newcomer_before_call(group, false, captured));
@@ -385,9 +412,10 @@ static gradsync_status all_to_all(const gradsync_group *group, const gs_all_to_a
     gs_logged_call logged;
     GS_TRY(gs_operation_issue(group, call, &logged));
     GS_TRY(compare_counts(gs_control_of(group), runs));
+    GS_TRY(compare_memory(group, runs, bytes));
     gs_backend *backend = gs_backend_of(group);
     gs_write_begin(group,
-                   (gs_write){.call = "all_to_all", .data = runs->receive, .bytes = received});
+                   (gs_write){.call = "all_to_all", .data = runs->receive, .bytes = bytes[1]});
     return gs_write_end(group, NULL, backend->ops->all_to_all(backend, &logged, runs, stream));
 }
 
