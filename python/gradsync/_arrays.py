@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import sys
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -73,12 +74,20 @@ class Buffer:
         """Whether the owner's memory is no longer at `address`. Only a tensor can say."""
         return False
 
+    def was_dropped(self) -> bool:
+        """Whether this is a gradient that PyTorch has let go of, as in zero_grad()."""
+        return False
+
     def __repr__(self) -> str:
         return f"Buffer({self.address:#x}, {self.count}, {self.dtype!r}, {self.memory!r})"
 
 
 class _TensorBuffer(Buffer):
-    __slots__ = ()
+    __slots__ = ("gradient",)
+    gradient: weakref.ref[Any] | None
+
+    def was_dropped(self) -> bool:
+        return self.gradient is not None and self.gradient() is None
 
     def has_moved(self) -> bool:
         tensor: Any = self.owner
@@ -129,7 +138,11 @@ def _from_tensor(name: str, tensor: Any) -> Buffer:
         raise Refused(f"{name} is a {type(tensor).__name__} that has no memory of its own")
     # The alias keeps this memory, even if the program gives the tensor other data.
     memory: Memory = "cuda" if tensor.is_cuda else "host"
-    return _TensorBuffer(address, count, dtype, memory, tensor.detach(), tensor.shape)
+    buffer = _TensorBuffer(address, count, dtype, memory, tensor.detach(), tensor.shape)
+    # A .grad has a second holder, its parameter.
+    is_gradient = not tensor.requires_grad and tensor._use_count() > 1
+    buffer.gradient = weakref.ref(tensor) if is_gradient else None
+    return buffer
 
 
 def _is_row_major(shape: Sequence[int], strides: Sequence[int], item_bytes: int) -> bool:

@@ -157,6 +157,12 @@ class Reducer:
         """PyTorch may give a tensor's storage other memory, as share_memory_() does."""
         for id in ids:
             entry = self._entries[id]
+            if entry.data and entry.data.was_dropped():
+                raise Refused(
+                    f"{entry.label} is a gradient that PyTorch has dropped, so its result would be "
+                    "lost; bind the new .grad, or call zero_grad(set_to_none=False)",
+                    "ORDER",
+                )
             if entry.data and entry.data.has_moved():
                 self.bind(id, entry.data.owner)
             if entry.shard and entry.shard.has_moved():
@@ -313,9 +319,9 @@ class Reducer:
     def finish(self, *, stream: Stream = None) -> None:
         """Collective. Takes the remaining tensors as ready, and ends the step."""
         unreported = [id for id, entry in enumerate(self._entries) if not entry.is_reported]
+        self._follow_moves(unreported)
         for entry in self._entries:
             entry.is_reported = False
-        self._follow_moves(unreported)
         self._handle.call(library.gradsync_reducer_finish, self._stream(stream))
 
     def result(self) -> Result:

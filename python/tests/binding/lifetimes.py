@@ -56,6 +56,23 @@ def case_a_tensor_that_gets_other_data_leaves_its_memory() -> None:
         assert storage() is not None
 
 
+def case_a_gradient_that_was_dropped_is_refused() -> None:
+    with join() as group:
+        parameter = torch.nn.Parameter(torch.ones(4, device=DEVICE))
+        (parameter * RANK).sum().backward()
+        grads = committed(group, parameter.grad)
+        gc.collect()
+        grads.finish()
+        parameter.grad = None
+        (parameter * RANK).sum().backward()
+        for call in (grads.finish, lambda: grads.ready(0), lambda: grads.absent(0)):
+            with refused("set_to_none=False"):
+                call()
+        grads.bind(0, parameter.grad)
+        grads.finish()
+        same(parameter.grad, [(SIZE - 1) / 2] * 4)
+
+
 def case_a_prefetch_keeps_an_array_that_is_replaced() -> None:
     with join() as group:
         data, reference = watched(4)
