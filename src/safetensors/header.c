@@ -103,7 +103,7 @@ bool gs_file_tensor_dtype(const gs_file_tensor *tensor, gradsync_dtype *dtype) {
 
 gs_shape gs_file_tensor_shape(const gs_file_tensor *tensor) {
     gs_shape shape = {0};
-    read_shape(&(gs_json){tensor->shape_text, tensor->shape_text}, &shape);
+    read_shape(&(gs_json){.start = tensor->shape_text, .at = tensor->shape_text}, &shape);
     return shape;
 }
 
@@ -227,7 +227,7 @@ gradsync_status gs_file_header_parse(char *text, size_t length, gs_file_header *
     size_t capacity = gs_min(length / strlen(GS_CHECKSUM_KEY) + 1, GS_MAX_FILE_TENSORS);
     text[length] = '\0';
     *header = (gs_file_header){.tensors = calloc(capacity, sizeof *header->tensors)};
-    parser self = {.json = {text, text},
+    parser self = {.json = {.start = text, .at = text},
                    .header = header,
                    .checksums = calloc(capacity, sizeof *self.checksums),
                    .capacity = capacity};

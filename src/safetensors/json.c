@@ -7,7 +7,8 @@
 #include <string.h>
 
 bool gs_json_accept(gs_json *json, const char *token) {
-    json->at += strspn(json->at, " \t\r\n");
+    for (const char *end = json->at + strspn(json->at, " \t\r\n"); json->at < end; json->at++)
+        json->line_breaks += *json->at == '\n';
     if (strncmp(json->at, token, strlen(token)) != 0)
         return false;
     json->at += strlen(token);
@@ -15,6 +16,8 @@ bool gs_json_accept(gs_json *json, const char *token) {
 }
 
 bool gs_json_expected(const gs_json *json, const char *what) {
+    if (json->line_breaks > 0)
+        return gs_error(false, "expected %s in line %zu of its JSON", what, json->line_breaks + 1);
     return gs_error(false, "expected %s at byte %td of its JSON", what, json->at - json->start);
 }
 

@@ -166,7 +166,7 @@ static int by_file(const void *left, const void *right) {
 
 static bool parse(model_index *self, size_t length) {
     gs_json *json = &self->json;
-    *json = (gs_json){self->text, self->text};
+    *json = (gs_json){.start = self->text, .at = self->text};
     if (length == 0)
         return gs_error(false, "it is empty");
     if (gs_json_accept(json, "version "))

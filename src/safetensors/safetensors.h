@@ -36,11 +36,12 @@ enum {
 /* A NUL follows the text. Strings are decoded in place. */
 typedef struct gs_json {
     char *start, *at;
+    size_t line_breaks; /* before `at` */
 } gs_json;
 
 /* Skips white space, and then `token` if it is next. Sets no error. */
 bool gs_json_accept(gs_json *json, const char *token);
-/* Sets the error "expected `what` at byte ...", and returns false. */
+/* Sets the error "expected `what`", with the line or the byte, and returns false. */
 bool gs_json_expected(const gs_json *json, const char *what);
 
 /* The string is valid UTF-8, without NUL. */

@@ -93,6 +93,7 @@ RANK_TEST(checkpoint_models, a_bad_index_changes_nothing, .ranks = {2}) {
         {"{" MAP "}{}", "only white space"},
         {"{\"architectures\":[\"GPT2\"]}", "no \"weight_map\""},
         {"{\"weight_map\":{}}", "no tensors"},
+        {"{\r\n" MAP ",\r\n}", "expected a string in line 3"},
         {"{\"weight_map\":[]}", "expected '{'"},
         {"{\"weight_map\":{\"a\":1}}", "expected a string"},
         {"{" MAP "," MAP "}", "twice"},
