@@ -55,6 +55,7 @@ def _config(
     no_passthrough: bool,
     min_workers: int | None = None,
     keep_device: bool = False,
+    orders_launches: bool = False,
 ) -> _native.GroupConfig:
     return _native.GroupConfig(
         memory=choose("memory", MEMORIES, memory),
@@ -62,6 +63,7 @@ def _config(
         no_passthrough=flag("no_passthrough", no_passthrough),
         min_workers=whole("min_workers", min_workers or 0, *INT_RANGE),
         keep_device=flag("keep_device", keep_device),
+        orders_launches=flag("orders_launches", orders_launches),
         interrupted=_signals.interrupted,
     )
 
@@ -110,8 +112,11 @@ class Group:
         min_workers: int | None = None,
         keep_device: bool = False,
         no_passthrough: bool = False,
+        orders_launches: bool = False,
     ) -> None:
-        config = _config(memory, timeout_s, no_passthrough, min_workers, keep_device)
+        config = _config(
+            memory, timeout_s, no_passthrough, min_workers, keep_device, orders_launches
+        )
         self._open(Family(), library.gradsync_group_from_env, config)
 
     @classmethod
@@ -123,9 +128,12 @@ class Group:
         min_workers: int | None = None,
         keep_device: bool = False,
         no_passthrough: bool = False,
+        orders_launches: bool = False,
     ) -> _Self:
         """The same as Group()."""
-        config = _config(memory, timeout_s, no_passthrough, min_workers, keep_device)
+        config = _config(
+            memory, timeout_s, no_passthrough, min_workers, keep_device, orders_launches
+        )
         return cls.__new__(cls)._open(Family(), library.gradsync_group_from_env, config)
 
     @classmethod
@@ -139,6 +147,7 @@ class Group:
         timeout_s: float | None = None,
         min_workers: int | None = None,
         no_passthrough: bool = False,
+        orders_launches: bool = False,
     ) -> _Self:
         """Collective. Joins with the id that rank 0 got from id_create, on the current device."""
         if not isinstance(id, bytes | bytearray) or len(id) != ctypes.sizeof(_native.Id):
@@ -149,7 +158,9 @@ class Group:
             _native.Id.from_buffer_copy(id),
             whole("rank", rank, *INT_RANGE),
             whole("num_workers", num_workers, *INT_RANGE),
-            _config(memory, timeout_s, no_passthrough, min_workers),
+            _config(
+                memory, timeout_s, no_passthrough, min_workers, orders_launches=orders_launches
+            ),
         )
 
     @classmethod

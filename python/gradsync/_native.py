@@ -47,6 +47,7 @@ class GroupConfig(Sized):
         ("min_workers", c_int),
         ("interrupted", Interrupted),
         ("interrupt_context", c_void_p),
+        ("orders_launches", c_bool),
     ]
 
 
@@ -107,6 +108,9 @@ class State(Sized):
         ("last_sync_step", c_uint64),
         ("pending_updates", POINTER(c_uint64)),
         ("num_tensors", c_size_t),
+        ("loss_scale", c_double),
+        ("weight", c_double),
+        ("weighted", c_bool),
     ]
 
 

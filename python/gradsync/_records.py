@@ -41,6 +41,9 @@ class State:
     current_step: int
     last_sync_step: int
     pending_updates: tuple[int, ...]
+    loss_scale: float = 1.0
+    weight: float = 0.0
+    weighted: bool = False
 
     def should_sync(self, frequency: int) -> bool:
         """Whether at least `frequency` steps have passed since the last exchange."""

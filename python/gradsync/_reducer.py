@@ -437,7 +437,8 @@ class Reducer:
         pending = self._read(
             library.gradsync_reducer_state, raw, lambda: raw.pending_updates[: raw.num_tensors]
         )
-        return State(raw.current_step, raw.last_sync_step, tuple(pending))
+        settings = raw.loss_scale, raw.weight, raw.weighted
+        return State(raw.current_step, raw.last_sync_step, tuple(pending), *settings)
 
     def bucket(self, index: int) -> Bucket:
         raw, index = _native.Bucket(), whole("index", index)

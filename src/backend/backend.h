@@ -58,7 +58,8 @@ typedef struct gs_backend_request {
     int device;         /* from choose_device */
     gs_backend *parent; /* of the group that this one is split from, or NULL */
     const gs_backend
-        *same_device_as; /* a parent or an earlier generation; NULL for the current device */
+        *same_device_as;  /* a parent or an earlier generation; NULL for the current device */
+    bool orders_launches; /* as in the config */
 } gs_backend_request;
 
 /* A call as core logged it. */

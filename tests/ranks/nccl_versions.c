@@ -125,6 +125,19 @@ RANK_TEST(gpusim_nccl_errors, a_second_group_on_a_gpu_warns_unless_nccl_orders_l
         CHECK_WORDS(own_log(), warning, "NCCL_LAUNCH_ORDER_IMPLICIT=1");
 }
 
+/* The variant's two bits say which of the groups the program orders. */
+RANK_TEST(gpusim_nccl_errors, a_second_group_on_a_gpu_warns_unless_the_program_orders_both,
+          .ranks = {2}, .variants = 4, .joins_itself = true) {
+    me.config.orders_launches = me.variant & 1;
+    OK(join());
+    gradsync_group *first = me.group;
+    me.config.orders_launches = me.variant & 2;
+    OK(join());
+    leave();
+    me.group = first;
+    CHECK(!strstr(own_log(), "a second group") == (me.variant == 3));
+}
+
 /* In the second variant the variable comes too late for NCCL, which reads it at its first launch.
  */
 RANK_TEST(cuda_launch_order, related_groups_keep_it_whatever_nccl_is_told, .ranks = {2},

@@ -110,13 +110,14 @@ def case_weights_absence_and_counters() -> None:
             grads.finish()
             state = grads.state()
             assert state.pending_updates == (not exchange, 0) and state.should_sync(1) != exchange
+            assert (state.weighted, state.weight) == ((False, 0) if exchange else (True, RANK + 1))
         result = grads.result()
         assert (result.weight, result.used) == (12, (True, False))
         same(get(used) * result.scale, SIZE * mean(4) / 24)
         grads.set_exchange(False)
         grads.finish()
         grads.mark_synced()
-        assert grads.state() == gradsync.State(3, 3, (0, 0))
+        assert grads.state() == gradsync.State(3, 3, (0, 0), loss_scale=2)
         if RANK == 1:
             grads.skip()
         grads.finish()

@@ -123,7 +123,8 @@ static gradsync_status open_backend(const gs_settings *settings, gs_generation *
                                   settings->config.min_workers > 0,
                                   -1,
                                   settings->parent,
-                                  settings->parent ? settings->parent : settings->same_device_as};
+                                  settings->parent ? settings->parent : settings->same_device_as,
+                                  settings->config.orders_launches};
     GS_TRY(probe_result(settings));
     GS_TRY(gs_require_agreement(generation->control, "the group", 2, describe_setting, settings));
     if (settings->config.memory == GRADSYNC_MEMORY_HOST && rank_info->machines > 1)

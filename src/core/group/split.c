@@ -123,7 +123,8 @@ static gradsync_status join_part(const split *s, const char *name, gradsync_grou
                                        .no_passthrough = config->no_passthrough,
                                        .timeout_s = gs_control_timeout(gs_control_of(parent)),
                                        .interrupted = config->interrupted,
-                                       .interrupt_context = config->interrupt_context},
+                                       .interrupt_context = config->interrupt_context,
+                                       .orders_launches = config->orders_launches},
                             .ops = gs_backend_of(parent)->ops,
                             .parent = gs_backend_of(parent),
                             .profile = parent->profile};

@@ -129,7 +129,10 @@ gradsync_status gradsync_reducer_state(const gradsync_reducer *reducer, gradsync
     gradsync_state known = {.current_step = now.current_step,
                             .last_sync_step = now.last_sync_step,
                             .pending_updates = reducer->pending,
-                            .num_tensors = reducer->layout.num_tensors};
+                            .num_tensors = reducer->layout.num_tensors,
+                            .loss_scale = now.loss_scale,
+                            .weight = now.weight + now.step_weight,
+                            .weighted = now.weighted || now.step_weighted};
     gs_write_output(state, &known, sizeof known);
     return GRADSYNC_OK;
 }

@@ -111,7 +111,7 @@ typedef struct gs_comm {
 
 void gs_comm_init(gs_comm *comm, gs_streams *streams, gs_launch_order *order);
 /* Collective. */
-gradsync_status gs_comm_connect(gs_comm *comm);
+gradsync_status gs_comm_connect(gs_comm *comm, bool is_ordered);
 /* For the watchdog. Fails if NCCL has met an error. */
 gradsync_status gs_comm_check(gs_comm *comm);
 /* Aborting and closing may block for ever, and do not use the control channel. */
@@ -286,8 +286,10 @@ void gs_cuda_free_deferred(gs_cuda_group *group);
 void gs_nccl_check_variables(const gs_rank_info *rank_info);
 
 /* Counts a communicator on the current GPU. Unless it is a part's, warns if the process has another
- * one there. The caller decrements *counter when the communicator ends, unless it is NULL. */
-gradsync_status gs_nccl_count_communicator(gs_control *control, atomic_int **counter);
+ * one there, and the program does not order both. The caller decrements *counter when the
+ * communicator ends, unless it is NULL. */
+gradsync_status gs_nccl_count_communicator(gs_control *control, bool is_ordered,
+                                           atomic_int **counter);
 
 /* ---- Copies ---------------------------------------------------------------------------------- */
 

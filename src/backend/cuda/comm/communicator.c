@@ -175,7 +175,7 @@ static gradsync_status share_id(gs_comm *comm, ncclUniqueId *id) {
     return GRADSYNC_OK;
 }
 
-gradsync_status gs_comm_connect(gs_comm *comm) {
+gradsync_status gs_comm_connect(gs_comm *comm, bool is_ordered) {
     gs_control *control = comm->streams->control;
     ncclUniqueId id;
     GS_TRY(gs_nccl_open(&comm->nccl));
@@ -190,7 +190,7 @@ gradsync_status gs_comm_connect(gs_comm *comm) {
     /* On rank 0, making the id has loaded nccl.conf into the environment [misc/param.cc]. */
     gs_nccl_check_variables(gs_control_rank_info(control));
     atomic_int *device_count;
-    GS_TRY(gs_nccl_count_communicator(control, &device_count));
+    GS_TRY(gs_nccl_count_communicator(control, is_ordered, &device_count));
     comm->device_count = device_count;
 
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;

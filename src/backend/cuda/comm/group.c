@@ -29,17 +29,20 @@ void gs_nccl_check_variables(const gs_rank_info *rank_info) {
                "NCCL_COMM_BLOCKING is 1, so a lost rank can hang this one; unset it to be safe");
 }
 
-gradsync_status gs_nccl_count_communicator(gs_control *control, atomic_int **counter) {
+gradsync_status gs_nccl_count_communicator(gs_control *control, bool is_ordered,
+                                           atomic_int **counter) {
     const gs_rank_info *rank_info = gs_control_rank_info(control);
-    static atomic_int communicators[MAX_DEVICES];
+    static atomic_int ordered[MAX_DEVICES], unordered[MAX_DEVICES];
     int device = 0;
     *counter = NULL;
     GS_CUDA(cudaGetDevice(&device));
     /* A single rank's collectives wait for nobody. */
     if (rank_info->size == 1 || device >= MAX_DEVICES)
         return GRADSYNC_OK;
-    *counter = &communicators[device];
-    if (atomic_fetch_add(*counter, 1) > 0 && !gs_control_is_part(control) &&
+    *counter = is_ordered ? &ordered[device] : &unordered[device];
+    int alike = atomic_fetch_add(*counter, 1);
+    int rivals = is_ordered ? unordered[device] : alike + ordered[device];
+    if (rivals > 0 && !gs_control_is_part(control) &&
         !read_parameter("NCCL_LAUNCH_ORDER_IMPLICIT", 0))
         gs_log(GS_LOG_WARN, rank_info->rank,
                "a second group communicates on GPU %d, and collectives of two groups that overlap "
@@ -156,14 +159,14 @@ static void dismantle(void *owner) {
     gs_streams_destroy(&group->streams);
 }
 
-static gradsync_status set_up(gs_cuda_group *group, bool communicates,
+static gradsync_status set_up(gs_cuda_group *group, const gs_backend_request *request,
                               const gs_cuda_group *parent) {
     gs_control *control = group->base.control;
-    GS_TRY(gs_streams_create(&group->streams, control, communicates));
+    GS_TRY(gs_streams_create(&group->streams, control, request->communicates));
     GS_TRY(
         gs_cuda_family_join(&group->relative, parent ? &parent->relative : NULL, &group->streams));
     gs_control_on_failure(control, publish_failure, group);
-    if (!communicates)
+    if (!request->communicates)
         return GRADSYNC_OK;
     gs_descriptor_reserve_standard();
     GS_TRY(gs_cuda_load_kernels(group));
@@ -176,7 +179,7 @@ static gradsync_status set_up(gs_cuda_group *group, bool communicates,
     connected_ranks++;
     group->relative.family->connected++;
     group->is_connected = true;
-    GS_TRY(gs_comm_connect(&group->comm));
+    GS_TRY(gs_comm_connect(&group->comm, request->orders_launches));
     /* The barrier makes opening fail on all ranks or on none. */
     return gs_control_barrier(control);
 }
@@ -199,7 +202,7 @@ gradsync_status gs_cuda_open(const gs_backend_request *request, gs_backend **bac
     gs_context_guard guard;
     gradsync_status status = gs_context_guard_begin(&context, GS_GUARD_FOR_BLOCKING, &guard);
     if (status == GRADSYNC_OK)
-        status = set_up(group, request->communicates, parent);
+        status = set_up(group, request, parent);
     if (status == GRADSYNC_OK)
         gs_control_before_returning_failure(request->control, quiesce, group);
     return gs_context_guard_end(&guard, status);
