@@ -5,6 +5,7 @@
  */
 #include "gradsync_torch.h"
 
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/nn/functional/embedding.h>
 #include <torch/optim/sgd.h>
 
@@ -247,16 +248,114 @@ void buffers_follow_rank_0(gradsync_group *group) {
 }
 
 /* Large gradients are on their way when backward throws. */
-void exceptions_release_the_gradients(gradsync_group *group) {
+void an_exception_skips_the_step(gradsync_group *group) {
     Chain model({2048, 2048});
     gradsync_reducer_config config = default_config();
     config.bucket_bytes = 1024;
     gradsync::DataParallel parallel(model, group, &config);
     const torch::Tensor input = torch::ones(1).requires_grad_() * 2;
     input.register_hook([](const torch::Tensor &) { throw std::runtime_error("a bad batch"); });
-    expect_refusal("a bad batch", [&] { parallel.backward(model.loss(input)); });
+    if (gradsync_rank(group) == 1)
+        expect_refusal("a bad batch", [&] { parallel.backward(model.loss(input)); });
+    else
+        TORCH_CHECK(!parallel.backward(model.loss(torch::ones(1))), "the step was not skipped");
     for (const torch::Tensor &parameter : model.parameters())
         TORCH_CHECK(!parameter.grad().defined(), "a half-reduced gradient was left");
+    train(model, parallel, torch::full({1}, 1.0 + gradsync_rank(group)));
+    expect_all(model.first, -0.5);
+}
+
+/* Passes with and without an exchange give gradients of 1, 10 and 100 times input_of(). */
+void accumulate(gradsync_group *group, gradsync_reducer_config config, bool is_weighted,
+                double loss_scale, double expected) {
+    Chain model;
+    gradsync::DataParallel parallel(model, group, &config);
+    gradsync::check(gradsync_reducer_set_loss_scale(parallel.reducer(), loss_scale));
+    for (const bool sets_to_none : {true, false, true}) {
+        model.zero_grad(sets_to_none);
+        for (const double size : {1, -10, 100, 1}) {
+            if (is_weighted)
+                gradsync::check(
+                    gradsync_reducer_add_weight(parallel.reducer(), 1 + 2 * gradsync_rank(group)));
+            const torch::Tensor loss = model.loss(input_of(group) * size * loss_scale);
+            if (size < 0)
+                loss.backward();
+            else
+                parallel.backward(loss);
+        }
+        torch::autograd::grad({model.loss(input_of(group))}, model.parameters());
+        for (const torch::Tensor &parameter : model.parameters())
+            TORCH_CHECK(parameter.grad().allclose(torch::full({2, 3}, expected)), "expected ",
+                        expected, ", got ", parameter.grad());
+    }
+}
+
+void several_exchanges_make_one_step(gradsync_group *group) {
+    const double sum = 3 * (1 - 10 + 100 + 1);
+    gradsync_reducer_config config = default_config();
+    accumulate(group, config, true, 1, sum / 16);
+    accumulate(group, config, false, 8, sum / 2);
+    config.op = GRADSYNC_SUM;
+    accumulate(group, config, false, 1, sum);
+}
+
+/* Only the first of the two exchanges is clipped. */
+void clipping_counts_once(gradsync_group *group) {
+    Chain model;
+    gradsync_reducer_config config = default_config();
+    config.clip_norm = 10;
+    gradsync::DataParallel parallel(model, group, &config);
+    parallel.backward(model.loss(input_of(group) * 8));
+    parallel.backward(model.loss(input_of(group) * -7));
+    TORCH_CHECK(model.first.grad().allclose(torch::full({2, 3}, 1.5)), "got ", model.first.grad());
+}
+
+void weights_need_all_gradients_zeroed(gradsync_group *group) {
+    Chain model;
+    gradsync::DataParallel parallel(model, group);
+    gradsync::check(gradsync_reducer_add_weight(parallel.reducer(), 2));
+    parallel.backward(model.loss(input_of(group)));
+    model.first.grad().zero_();
+    expect_refusal("only some gradients were zeroed",
+                   [&] { parallel.backward(model.loss(input_of(group))); });
+}
+
+void a_rank_may_use_no_parameter(gradsync_group *group) {
+    Chain model;
+    gradsync::DataParallel parallel(model, group);
+    parallel.backward(gradsync_rank(group) ? torch::zeros({}) : model.loss(input_of(group)));
+    expect_all(model.first.grad(), 0.5);
+    model.zero_grad();
+    expect_refusal("no rank has one", [&] { parallel.backward(torch::zeros({})); });
+}
+
+void complex_gradients_are_averaged(gradsync_group *group) {
+    torch::nn::Module model;
+    const torch::Tensor weight =
+        model.register_parameter("weight", torch::ones({2, 3}, torch::kComplexFloat));
+    gradsync::DataParallel parallel(model, group);
+    parallel.backward((torch::view_as_real(weight) * (1.0 + gradsync_rank(group))).sum());
+    expect_all(torch::view_as_real(weight.grad()), 1.5);
+}
+
+void endless_non_finite_steps_are_an_error(gradsync_group *group) {
+    Chain model;
+    gradsync_reducer_config config = default_config();
+    config.measure_norm = true;
+    gradsync::DataParallel parallel(model, group, &config);
+    expect_refusal("not finite in each of the last 100", [&] {
+        for (int step = 0; step < 100; step++)
+            train(model, parallel, input_of(group) * NAN);
+    });
+}
+
+void a_graph_may_be_retained(gradsync_group *group) {
+    Chain model;
+    gradsync::DataParallel parallel(model, group);
+    const torch::Tensor loss = model.loss(input_of(group));
+    parallel.backward(loss, true);
+    parallel.backward(loss);
+    expect_all(model.first.grad(), 3);
 }
 
 #define TEST(name) std::pair(#name, &name)
@@ -277,7 +376,14 @@ const auto tests = {TEST(gradients_leave_during_backward),
                     TEST(skipped_steps_change_nothing),
                     TEST(steps_without_exchange_accumulate),
                     TEST(buffers_follow_rank_0),
-                    TEST(exceptions_release_the_gradients)};
+                    TEST(an_exception_skips_the_step),
+                    TEST(several_exchanges_make_one_step),
+                    TEST(clipping_counts_once),
+                    TEST(weights_need_all_gradients_zeroed),
+                    TEST(a_rank_may_use_no_parameter),
+                    TEST(complex_gradients_are_averaged),
+                    TEST(endless_non_finite_steps_are_an_error),
+                    TEST(a_graph_may_be_retained)};
 
 } // namespace
 

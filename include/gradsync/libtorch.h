@@ -9,22 +9,29 @@
  *     }
  *
  * After backward(), grad() is the same on every rank, or undefined on every rank, so an optimiser
- * needs no guard. Failures are thrown as c10::Error, with gradsync's message.
+ * needs no guard. It may be called several times for one step of the optimiser: clipping, weights
+ * and the loss scale then count once. Failures are thrown as c10::Error, with gradsync's message.
  */
 #ifndef GRADSYNC_LIBTORCH_H
 #define GRADSYNC_LIBTORCH_H
 
 #include <gradsync/gradsync.h>
 
+#include <ATen/Functions.h>
+#include <c10/core/AutogradState.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/nn/module.h>
 #include <torch/utils.h>
 
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
+#include <exception>
 #include <memory>
 #include <optional>
 #include <string>
@@ -61,6 +68,74 @@ inline torch::Device device_of(const gradsync_group *group) {
                      : torch::Device(torch::kCUDA, static_cast<c10::DeviceIndex>(index));
 }
 
+namespace detail {
+
+inline gradsync_state state_of(const gradsync_reducer *reducer) {
+    gradsync_state state = {};
+    state.struct_size = sizeof state;
+    check(gradsync_reducer_state(reducer, &state));
+    return state;
+}
+
+/* In a parameter's hook, which torch::autograd::grad() calls too. */
+inline bool will_accumulate(const torch::Tensor &parameter) {
+    const auto *chosen = torch::autograd::get_current_graph_task_exec_info();
+    if (!chosen || chosen->empty())
+        return true;
+    const auto node =
+        chosen->find(torch::autograd::impl::try_get_grad_accumulator(parameter).get());
+    return node != chosen->end() && node->second.needed_;
+}
+
+/* An exchange leaves gradients that are divided, unscaled and clipped, since LibTorch has no hook
+ * for the optimiser's step. If more is accumulated instead, this makes them a share of the sum. */
+class LastExchange {
+  public:
+    LastExchange(double factor, std::optional<double> weight) : factor_(factor), weight_(weight) {}
+
+    void add(const torch::Tensor &parameter) {
+        versions_.emplace_back(parameter, parameter.grad()._version());
+    }
+
+    void undo(gradsync_reducer *reducer) const {
+        const torch::NoGradGuard no_grad;
+        if (weight_ && goes_on())
+            check(gradsync_reducer_add_weight(reducer, *weight_));
+        std::vector<torch::Tensor> grads;
+        for (const auto &[parameter, version] : versions_)
+            if (parameter.grad().defined())
+                grads.push_back(parameter.grad());
+        const double factor = factor_ * state_of(reducer).loss_scale;
+        if (factor != 1 && !grads.empty())
+            at::_foreach_mul_(grads, factor);
+    }
+
+  private:
+    /* Only the values show whether a write was a zeroing, or one was made through data(). */
+    bool goes_on() const {
+        const auto is_kept = [](const auto &each) {
+            return each.first.grad().defined() && each.first.grad().any().template item<bool>();
+        };
+        const auto is_dropped = [&](const auto &each) {
+            const torch::Tensor &grad = each.first.grad();
+            return !grad.defined() || (grad._version() != each.second && !is_kept(each));
+        };
+        if (std::none_of(versions_.begin(), versions_.end(), is_kept))
+            return false;
+        TORCH_CHECK(std::none_of(versions_.begin(), versions_.end(), is_dropped),
+                    "gradsync: only some gradients were zeroed after an exchange with add_weight, "
+                    "so no one weight fits them all; zero them together, or divide the loss "
+                    "yourself");
+        return true;
+    }
+
+    double factor_;                /* leaves out the loss scale, which may yet change */
+    std::optional<double> weight_; /* this rank's */
+    std::vector<std::pair<torch::Tensor, int64_t>> versions_; /* of the parameters' gradients */
+};
+
+} // namespace detail
+
 class DataParallel {
   public:
     /* Collective. Checks that all ranks hold the same model, and gives each rank 0's parameters
@@ -81,14 +156,17 @@ class DataParallel {
     /* Collective; waits for the GPU. loss.backward(), after which each grad() holds the result of
      * all ranks, and the buffers are rank 0's. Returns the result's `apply`. Optimisers pass over
      * an undefined grad(), which is what a parameter has if no rank used it, if the result is not
-     * to be applied, or if this call throws. A step without an exchange is added to the next. */
-    bool backward(const torch::Tensor &loss) {
+     * to be applied, or if this call throws. A step without an exchange is added to the next.
+     * If autograd throws, all ranks skip the step, and training can go on. */
+    bool backward(const torch::Tensor &loss, bool retain_graph = false) {
+        std::exception_ptr bad_batch;
+        bool applies = false;
         try {
             begin_step();
-            in_backward_ = true;
-            loss.backward();
-            in_backward_ = false;
-            return finish();
+            /* A loss that uses no parameter has no graph. */
+            if (loss.requires_grad())
+                bad_batch = run_autograd(loss, retain_graph);
+            applies = finish();
         } catch (const std::exception &error) {
             abandon_step(error.what());
             throw;
@@ -96,6 +174,12 @@ class DataParallel {
             abandon_step("an exception in backward");
             throw;
         }
+        if (bad_batch)
+            std::rethrow_exception(bad_batch);
+        if (applies && !loss.requires_grad())
+            TORCH_CHECK(std::any_of(parameters_.begin(), parameters_.end(), has_gradient),
+                        "gradsync: the loss does not require a gradient, and no rank has one");
+        return applies;
     }
 
     /* Collective. Makes a new reducer for the parameters that are trainable now. backward() does so
@@ -139,6 +223,8 @@ class DataParallel {
     }
 
   private:
+    static constexpr int max_non_finite_steps = 100;
+
     struct Parameter {
         std::string name;
         torch::Tensor tensor;
@@ -146,7 +232,12 @@ class DataParallel {
         torch::Tensor bound;   /* keeps alive the memory that the library is working on */
         torch::Tensor pending; /* the gradient of the steps since the last exchange */
         uint64_t accumulated_in_step = 0, reported_in_step = 0;
+        std::optional<unsigned> hook_before = std::nullopt;
     };
+
+    static bool has_gradient(const Parameter &parameter) {
+        return parameter.tensor.grad().defined();
+    }
 
     struct Accumulated {
         size_t id;
@@ -157,7 +248,7 @@ class DataParallel {
     struct Hook : torch::autograd::PostAccumulateGradHook {
         Hook(DataParallel &owner, size_t id) : owner(owner), id(id) {}
         void operator()(const torch::Tensor &) override {
-            owner.on_accumulated(id);
+            owner.in_hook([this] { owner.on_accumulated(id); });
         }
         DataParallel &owner;
         size_t id;
@@ -169,7 +260,7 @@ class DataParallel {
     }
 
     static gradsync_dtype dtype_of(const std::string &name, const torch::Tensor &tensor) {
-        switch (tensor.scalar_type()) {
+        switch (c10::toRealValueType(tensor.scalar_type())) {
         case torch::kFloat32:
             return GRADSYNC_F32;
         case torch::kFloat16:
@@ -240,11 +331,32 @@ class DataParallel {
             broadcast_buffers();
         for (size_t id = 0; id < parameters_.size(); id++)
             hook_of(parameters_[id].tensor) = std::make_unique<Hook>(*this, id);
+        hook_before_accumulation();
+    }
+
+    /* A frozen tensor takes no such hook, so each exchange tries again. */
+    void hook_before_accumulation() {
+        for (Parameter &parameter : parameters_)
+            if (!parameter.hook_before && parameter.tensor.requires_grad())
+                parameter.hook_before =
+                    parameter.tensor.register_hook([this, &parameter](const torch::Tensor &grad) {
+                        if (last_ && grad.defined() && detail::will_accumulate(parameter.tensor))
+                            resume();
+                    });
+    }
+
+    void resume() {
+        if (last_)
+            last_->undo(reducer_.get());
+        last_.reset();
     }
 
     void remove_hooks() {
-        for (const Parameter &parameter : parameters_)
+        for (const Parameter &parameter : parameters_) {
             hook_of(parameter.tensor).reset();
+            if (parameter.hook_before)
+                parameter.tensor.remove_hook(*parameter.hook_before);
+        }
     }
 
     void add_parameter(const std::string &name, const torch::Tensor &tensor) {
@@ -254,7 +366,8 @@ class DataParallel {
         TORCH_CHECK(!hook_of(tensor), "gradsync: ", name, " already has an accumulation hook");
         /* Commit compares names, so this makes it compare shapes and memory formats too. */
         const std::string label = c10::str(name, " ", tensor.sizes(), " by ", tensor.strides());
-        check(gradsync_reducer_add(reducer_.get(), label.c_str(), nullptr, tensor.numel(),
+        check(gradsync_reducer_add(reducer_.get(), label.c_str(), nullptr,
+                                   tensor.numel() * (tensor.is_complex() ? 2 : 1),
                                    dtype_of(name, tensor)));
         if (tensor.dim() >= 2 && tensor.numel() > 0 && tensor.is_contiguous())
             check(gradsync_reducer_set_rows(reducer_.get(), parameters_.size(), tensor.size(0)));
@@ -287,9 +400,7 @@ class DataParallel {
     }
 
     bool has_pending_steps() const {
-        gradsync_state state = {};
-        state.struct_size = sizeof state;
-        check(gradsync_reducer_state(reducer_.get(), &state));
+        const gradsync_state state = detail::state_of(reducer_.get());
         return state.current_step != state.last_sync_step;
     }
 
@@ -316,6 +427,7 @@ class DataParallel {
 
     void begin_step() {
         adopt_new_parameters();
+        resume();
         /* Only a real backward pass shows the order in which gradients become ready. */
         if (steps_++ == 1)
             check(gradsync_reducer_replan(reducer_.get()));
@@ -328,11 +440,42 @@ class DataParallel {
         }
     }
 
+    /* Returns autograd's own exception. On a device's thread, the pass could outlast that. */
+    std::exception_ptr run_autograd(const torch::Tensor &loss, bool retain_graph) {
+        c10::AutogradState &state = c10::AutogradState::get_tls_state();
+        const auto restore = c10::make_scope_exit([&, was = state.get_multithreading_enabled()] {
+            state.set_multithreading_enabled(was);
+            in_backward_ = false;
+        });
+        state.set_multithreading_enabled(false);
+        in_backward_ = true;
+        try {
+            loss.backward({}, retain_graph);
+            return nullptr;
+        } catch (...) {
+            if (std::exchange(hook_has_failed_, false))
+                throw;
+            /* Autograd joins the streams of backward only when a pass succeeds. */
+            if (latest_)
+                report_ready(latest_->id, latest_->stream);
+            check(gradsync_reducer_skip(reducer_.get()));
+            return std::current_exception();
+        }
+    }
+
+    /* Unlike a bad batch, what the adapter refuses would come again in every step. */
+    template <typename Action>
+    void in_hook(const Action &action) {
+        hook_has_failed_ = true;
+        action();
+        hook_has_failed_ = false;
+    }
+
     /* The other ranks would wait for the rest of the step. Once finish has reported the failure,
      * the library has let go of the gradients. */
     void abandon_step(const char *reason) {
-        in_backward_ = false;
         latest_.reset();
+        last_.reset();
         gradsync_group_abort(group_, reason);
         (void)gradsync_reducer_finish(reducer_.get(), detail::handle_of(current_stream()));
         for (Parameter &parameter : parameters_)
@@ -356,7 +499,7 @@ class DataParallel {
     /* Autograd may adopt as grad() memory that another gradient, or the rest of backward, still
      * reads; reducing that in place would spoil both. A view is the caller's own arrangement. */
     static bool reducible_in_place(const torch::Tensor &grad, const torch::Tensor &parameter) {
-        return grad.strides() == parameter.strides() &&
+        return grad.strides() == parameter.strides() && !grad.is_conj() && !grad.is_neg() &&
                (grad.is_view() || grad.storage().use_count() == 1);
     }
 
@@ -387,6 +530,7 @@ class DataParallel {
     /* Autograd has already made the current stream wait for all the streams of backward. */
     bool finish() {
         const c10::Stream stream = current_stream();
+        const gradsync_state before = detail::state_of(reducer_.get());
         latest_.reset();
         for (size_t id = 0; id < parameters_.size(); id++) {
             if (!parameters_[id].tensor.grad().defined())
@@ -405,9 +549,29 @@ class DataParallel {
                 parameter.pending = grad;
             grad = outcome.apply && outcome.used[id] ? bound : torch::Tensor();
         }
+        if (outcome.apply)
+            note_exchange(before, outcome.norm);
+        if (outcome.exchanged && !outcome.skipped)
+            non_finite_steps_ = outcome.non_finite ? non_finite_steps_ + 1 : 0;
+        TORCH_CHECK(non_finite_steps_ < max_non_finite_steps,
+                    "gradsync: a gradient was not finite in each of the last ", non_finite_steps_,
+                    " steps");
         if (outcome.exchanged && shares_buffers_)
             broadcast_buffers();
         return outcome.apply;
+    }
+
+    void note_exchange(const gradsync_state &before, double norm) {
+        double factor = before.weighted ? before.weight : 1;
+        if (config_.op == GRADSYNC_SUM)
+            factor /= gradsync_num_workers(group_);
+        if (config_.clip_norm > 0)
+            factor *= std::max(1.0, norm / config_.clip_norm);
+        last_.emplace(factor, before.weighted ? std::optional(before.weight) : std::nullopt);
+        for (const Parameter &parameter : parameters_)
+            if (has_gradient(parameter))
+                last_->add(parameter.tensor);
+        hook_before_accumulation();
     }
 
     torch::nn::Module &module_;
@@ -418,8 +582,11 @@ class DataParallel {
     std::unique_ptr<gradsync_reducer, void (*)(gradsync_reducer *)> reducer_{
         nullptr, gradsync_reducer_destroy};
     std::optional<Accumulated> latest_;
+    std::optional<detail::LastExchange> last_; /* until more is accumulated */
     uint64_t steps_ = 0;
-    bool in_backward_ = false, reducer_is_lent_ = false, shares_buffers_ = true;
+    int non_finite_steps_ = 0; /* in a row */
+    bool in_backward_ = false, hook_has_failed_ = false;
+    bool reducer_is_lent_ = false, shares_buffers_ = true;
 };
 
 } // namespace gradsync
