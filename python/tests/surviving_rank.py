@@ -3,6 +3,7 @@
 import hashlib
 import os
 import signal
+import sys
 import time
 
 import torch
@@ -12,16 +13,17 @@ import gradsync
 from gradsync.torch import DataParallel
 
 IS_REPLACEMENT = "GRADSYNC_REPLACEMENT" in os.environ
+CATCHES_STEP = "catches_step" in sys.argv
 
 
 def train() -> None:
     module = torch.nn.Sequential(mlp(), torch.nn.BatchNorm1d(2).to(DEVICE))
     module.register_parameter("unused", torch.nn.Parameter(torch.ones(2, device=DEVICE)))
     model = DataParallel(module, min_workers=1)
-    optimizer = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0.1)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0.1, fused=CATCHES_STEP)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
     before = [parameter.detach().clone() for parameter in module.parameters()]
-    step = model.recover(optimizer, scheduler)
+    step = model.recover(optimizer, scheduler, catches_step=CATCHES_STEP)
     if IS_REPLACEMENT:
         assert step >= 3 and model.group.rank == 0
     else:
@@ -34,10 +36,13 @@ def train() -> None:
         try:
             optimizer.zero_grad()
             model(batch(3, 4, step=step, rank=model.group.rank))[0].sum().backward()
+            if CATCHES_STEP:
+                optimizer.step()
         except gradsync.GroupFailed:
             step = model.recover(optimizer, scheduler, step=step)
             continue
-        optimizer.step()
+        if not CATCHES_STEP:
+            optimizer.step()
         scheduler.step()
         step += 1
         if model.group.num_workers == 1:

@@ -1,11 +1,13 @@
 import re
 
+import pytest
 from ranks import HERE, run_ranks
 
 
-def test_a_replacement_gets_the_whole_state() -> None:
+@pytest.mark.parametrize("loop", ["catches_backward", "catches_step"])
+def test_a_replacement_gets_the_whole_state(loop: str) -> None:
     options = "--min-ranks", "1", "--restarts", "1"
-    status, output = run_ranks(2, HERE / "surviving_rank.py", options=options)
+    status, output = run_ranks(2, HERE / "surviving_rank.py", loop, options=options)
     digests = re.findall(r"digest (\w+)", output)
     assert status == 0 and len(digests) == 2 and digests[0] == digests[1], output
 

@@ -19,7 +19,7 @@ from gradsync import GroupFailed, Op, Refused, id_create
 from gradsync.torch import _tensors
 from gradsync.torch._collectives import Collectives, Tensors, op_name
 from gradsync.torch._internals import profiled, with_private_methods
-from gradsync.torch._work import CudaLane, HostLane
+from gradsync.torch._work import CudaLane, HostLane, has_cuda_lane
 
 _CPU = torch.device("cpu")
 _POINT_TO_POINT = 'give those ranks a group of their own, with new_group(backend="nccl") or "gloo"'
@@ -144,7 +144,9 @@ class ProcessGroup(dist.ProcessGroup):
             if self._rank == 0:
                 self._store.set(key, id_create())
             place = self._await_rank_0(key), self._rank, self._size
-            group = _tensors.join(device, place, self._timeout_s)
+            # Wrappers follow the lanes' work, but lanes do not follow each other's.
+            is_alone = not has_cuda_lane()
+            group = _tensors.join(device, place, self._timeout_s, orders_launches=is_alone)
             self._lanes[device.type] = (
                 HostLane(group) if device == _CPU else CudaLane(group, device)
             )

@@ -16,7 +16,7 @@ import torch
 from torch.optim import Optimizer
 
 from gradsync import Error
-from gradsync.torch import _internals, _optimizers
+from gradsync.torch import _communicators, _internals, _optimizers
 from gradsync.torch._gradients import unshare_gradient
 from gradsync.torch._internals import backward_task, running_node
 from gradsync.torch._parameters import Slot
@@ -58,7 +58,7 @@ class _Pass:
     sent: int = 0  # buckets
     late: dict[Slot, Any] = field(default_factory=dict)  # gradients that had left too early
     weights: dict[Slot, torch.Tensor] = field(default_factory=dict)  # from before hooks ran
-    nccl_calls: int | None = None
+    other_calls: int | None = None
 
 
 class _End:
@@ -239,6 +239,7 @@ class Backward:
             is_threaded = self._device.type == "cuda" and torch.autograd.is_multithreading_enabled()
             stream = current_stream(self._device)
             self.current = _Pass(backward_task(), stream, self.is_armed, is_threaded, is_compiled)
+            self.steps.update.note_scaler()  # if the pass raises, its end is too late for this
         self._hook_end()
         return self.current
 
@@ -284,7 +285,7 @@ class Backward:
             hooked = (s for s in self.slots if _internals.has_hooks_after_accumulation(s.parameter))
             current.weights = {slot: slot.parameter.detach().clone() for slot in hooked}
         if self.overlaps and self._device.type == "cuda":
-            current.nccl_calls = _internals.count_nccl_calls(self._device)
+            current.other_calls = _communicators.count_calls(self._device)
         # Launches of two communicators need one order, so only one wrapper sends in backward.
         has_turn = getattr(_thread, "turn", None) == self.turn
         if self.overlaps and has_turn and not current.is_threaded and not current.is_compiled:
@@ -311,16 +312,24 @@ class Backward:
             if current.waiting:
                 self._look_at = written + 1 + len(current.waiting)
                 return
-            if not all(slot.overlaps for slot in bucket):
+            if not all(slot.overlaps for slot in bucket) or self._has_met_other_calls(current):
                 return
             with self._failing_together():
                 self._send(current, bucket)
             current.sent, current.waiting = current.sent + 1, None
 
+    def _has_met_other_calls(self, current: _Pass) -> bool:
+        """Ends the overlap for good if backward launches on another communicator."""
+        if current.other_calls is None:
+            return False
+        self.overlaps &= current.other_calls == _communicators.count_calls(self._device)
+        return not self.overlaps
+
     def _send(self, current: _Pass, bucket: list[Slot]) -> None:
         gradients, stream = self.steps.gradients, current_stream(self._device)
         if current.sent == 0:
             self.steps.note_capture()
+            _communicators.follow_open_collectives(self._device)
         for other in current.streams - {stream}:
             stream.wait_stream(other)
         gradients.bind(bucket)
@@ -347,13 +356,14 @@ class Backward:
         assert current is not None
         self.reset()
         arrived = current.arrived + current.nested if current.nested else current.arrived
+        if current.accumulates:
+            steps.update.note_scaler()
         if not current.exchanges:
             steps.unexchanged.update({id(slot.parameter): slot for slot in arrived})
             return
         if not current.accumulates:
             return
-        if current.nccl_calls not in (None, _internals.count_nccl_calls(self._device)):
-            self.overlaps = False  # backward launches on another communicator
+        self._has_met_other_calls(current)
         with steps.failing_together(), on_stream(current.stream if has_raised else None):
             # Autograd joins the streams of backward only when a pass succeeds.
             for stream in current.streams - {current.stream} if has_raised else ():

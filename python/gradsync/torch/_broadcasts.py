@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from gradsync import Buffer, Comparison, Group, Reducer
+from gradsync.torch._communicators import follow_open_collectives
 from gradsync.torch._internals import wraps_other_tensors
 from gradsync.torch._tensors import await_current_stream, current_stream, handle_of
 
@@ -62,6 +63,7 @@ def _batches(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
 def broadcast_bytes(group: Group, flat: torch.Tensor, root: int) -> None:
     """Blocks, since on a GPU a failed collective leaves anything in `flat`."""
     buffer = Buffer(flat.data_ptr(), flat.nbytes, "u8", group.memory)
+    follow_open_collectives(flat.device)
     group.broadcast(buffer, root, stream=handle_of(current_stream(flat.device)))
     group.wait()
 
@@ -150,6 +152,7 @@ class Replicated:
     def _bind(self, named: dict[str, torch.Tensor]) -> None:
         if named is not self._named:
             self._tensors = [tensor for _, tensor in self._plain(named)]
+        follow_open_collectives(self._device)
         addresses = [tensor.data_ptr() for tensor in self._tensors]
         if named is not self._named or addresses != self._addresses:
             with torch.inference_mode(False):

@@ -132,6 +132,7 @@ class DataParallel(_internals.DdpInternals):
             )
             replica = Replica(self.module, group, self.device, self._options, self._scaler)
             weakref.finalize(self, replica.backward.unhook).atexit = False
+            replica.steps.is_in_no_sync = not self._synchronises
             self._joined = replica
         return self._joined
 
@@ -162,8 +163,10 @@ class DataParallel(_internals.DdpInternals):
     @require_backward_grad_sync.setter
     def require_backward_grad_sync(self, value: bool) -> None:
         self._synchronises = bool(value)
-        if getattr(self, "_depth", 0) and self._joined:  # backward may run inside forward
-            self._joined.backward.is_armed = self._synchronises
+        if replica := getattr(self, "_joined", None):
+            replica.steps.is_in_no_sync = not value
+            if self._depth:  # backward may run inside forward
+                replica.backward.is_armed = self._synchronises
 
     @property
     def group(self) -> Group:
@@ -176,6 +179,7 @@ class DataParallel(_internals.DdpInternals):
         replica = self._replica()
         if replica.backward.current:
             replica.backward.end_unfinished()
+        replica.steps.update.partial.is_unseen = False
         return replica.steps.update.result()
 
     def stats(self) -> Stats:
@@ -207,20 +211,23 @@ class DataParallel(_internals.DdpInternals):
         """Before backward: this rank's batch is bad, so no rank applies the step."""
         self._replica().steps.skips = True
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._joined:
-            self._joined.steps.update.start_afresh()
-        super().zero_grad(set_to_none)
-
-    def recover(self, *state: Any, step: int = 0) -> int:
+    def recover(self, *state: Any, step: int = 0, catches_step: bool | None = None) -> int:
         """Collective among the ranks that are left, and those that wait to join.
 
         Call it once before training, and again after a gradsync.GroupFailed. Every rank gets the
         module, `state` and `step` of the rank that had got furthest, and that step is returned.
         `state` is the optimisers, and anything else with a state_dict, such as a scheduler. A
         failure that cannot be overcome is raised again.
+
+        Backward raises a failure, and on a GPU waits for that. With `catches_step`, the program
+        also catches those of optimizer.step(), and the wait moves there. Later calls keep the first
+        call's choice, unless they make their own.
         """
-        step = self._replica().recover(state, step)
+        replica = self._replica()
+        step = replica.recover(state, step)
+        update = replica.steps.update
+        if catches_step is not None or update.catches_step is None:
+            update.catches_step = bool(catches_step)
         self.require_forward_param_sync = False
         return step
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from gradsync import Group, Reducer, Refused
+from gradsync.torch._communicators import follow_open_collectives
 from gradsync.torch._internals import is_shared
 from gradsync.torch._parameters import Slot, form_of
 from gradsync.torch._tensors import DTYPES, await_current_stream, check_plain, handle_of
@@ -195,6 +196,7 @@ class Gradients:
     def finish(self, arrived: Iterable[Slot], stream: Any) -> None:
         """All gradients are bound. The first step's order of arrival gives the plan."""
         reducer, handle = self.reducer, handle_of(stream)
+        follow_open_collectives(self.device)
         if not self.buckets:
             for first, count in _runs(s.id for s in dict.fromkeys(arrived) if s not in self.absent):
                 reducer.ready(first, count, stream=handle)

@@ -17,6 +17,8 @@ from gradsync import Refused
 _Class = TypeVar("_Class", bound=type)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"  # a GradScaler's operation
+
 # The private methods that PyTorch calls on a process group, and the ones that serve as them.
 _PROCESS_GROUP_METHODS = {
     "_allgather_base": "all_gather_single",
@@ -107,6 +109,31 @@ def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
     return [tensor._cdata + tensor._version for tensor in tensors]
 
 
+def version(tensor: torch.Tensor) -> int:
+    return int(tensor._version)
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    """The same for a tensor and all its views."""
+    return int(torch._C._storage_address(tensor))
+
+
+def as_plain_tensors() -> Any:
+    """Inside this context, operations ignore the __torch_function__ of subclasses."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def is_local_operation(function: Any) -> bool:
+    """It is no collective, and no operator of torch.ops, which could write any argument."""
+    is_operator = isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    module = getattr(function, "__module__", None) or "torch"
+    return not is_operator and module.startswith("torch") and "distributed" not in module
+
+
+def allow_in_foreach(subclass: type) -> None:
+    importlib.import_module("torch.utils._foreach_utils")._foreach_supported_types.append(subclass)
+
+
 def implementations(tensors: Iterable[torch.Tensor]) -> list[int]:
     """These change with torch.utils.swap_tensors."""
     return [tensor._cdata for tensor in tensors]
@@ -129,6 +156,16 @@ def divide_all(tensors: list[torch.Tensor], divisor: Any) -> None:
 def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:
     if tensors:
         torch._foreach_mul_(tensors, factor)
+
+
+def norm_of_all(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """In F32, in which a scaled F16 gradient's norm does not overflow."""
+    narrow = [tensor for tensor in tensors if tensor.itemsize < 4]
+    wide = [tensor for tensor in tensors if tensor.itemsize >= 4]
+    norms = [*torch._foreach_norm(narrow, 2, torch.float32)] if narrow else []
+    norms += torch._foreach_norm(wide) if wide else []
+    norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms))
+    return norm.float()
 
 
 def zero_all(tensors: list[torch.Tensor]) -> None:
@@ -160,6 +197,12 @@ def has_checked(scaler: Any, optimizer: torch.optim.Optimizer) -> bool:
     return bool(scaler.is_enabled() and id(optimizer) in scaler._per_optimizer_states)
 
 
+def has_unscaled(scaler: Any, optimizer: torch.optim.Optimizer) -> bool:
+    """Or has stepped it, which also leaves its gradients unscaled."""
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is not None and state["stage"].name != "READY"
+
+
 def ignored_names(module: torch.nn.Module) -> set[str]:
     """The parameters and buffers that the module hides from DDP."""
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
@@ -175,11 +218,17 @@ def timeout_of(process_group: Any, device: torch.device) -> timedelta | None:
     return timeout
 
 
+def uses_nccl(group: Any) -> bool:
+    """False once the process group has been destroyed."""
+    name = torch.distributed.distributed_c10d._world.pg_map.get(group, ("",))[0]
+    return bool("nccl" in name or name == "undefined")
+
+
 def count_nccl_calls(device: torch.device) -> int:
     """How many collectives the "nccl" backend has made, in all process groups."""
     count = 0
-    for group, (name, _) in torch.distributed.distributed_c10d._world.pg_map.items():
-        if "nccl" in name or name == "undefined":
+    for group in torch.distributed.distributed_c10d._world.pg_map:
+        if uses_nccl(group):
             with contextlib.suppress(AttributeError, RuntimeError):
                 count += group._get_backend(device)._get_sequence_number_for_group()
     return count
@@ -222,6 +271,10 @@ class DdpInternals(torch.nn.parallel.DistributedDataParallel):
     def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
         hooks = importlib.import_module("torch.distributed.algorithms.ddp_comm_hooks.default_hooks")
         self.register_comm_hook(None, getattr(hooks, f"{comm_hook_type.name.lower()}_hook"))
+
+
+def leaves(nested: Any) -> list[Any]:
+    return list(torch.utils._pytree.tree_leaves(nested))
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> Any:

@@ -75,3 +75,4 @@ class Uneven(JoinHook):
 
     def stop(self) -> None:
         self._replica.steps.announce, self._is_over = None, True
+        self._replica.steps.forget_last_exchange()

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import gc
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.optim import Optimizer
@@ -16,7 +17,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from gradsync.torch._internals import has_checked, is_view
+from gradsync.torch._internals import after_backward, has_checked, is_view, untraced
 
 _MISSING = object()
 # These pass `found_inf` and `grad_scale` to their kernels. A subclass may do more in its step.
@@ -106,22 +107,6 @@ def call_before_updates(decide: Callable[[Optimizer], None]) -> None:
     register_optimizer_step_post_hook(torch.compiler.disable(_end_step))
 
 
-def call_at_zero_grad(optimizer: Optimizer, callback: Callable[[], None]) -> None:
-    """Once. PyTorch has no hook for this, so the method is replaced, as schedulers do `step`."""
-    own, reference = vars(optimizer).get("zero_grad"), weakref.ref(optimizer)
-
-    def zero_grad(*arguments: Any, **keywords: Any) -> Any:
-        live: Any = reference()
-        if vars(live).get("zero_grad") is zero_grad:
-            del live.zero_grad
-            if own is not None:
-                live.zero_grad = own
-        callback()
-        return (own or functools.partial(type(live).zero_grad, live))(*arguments, **keywords)
-
-    vars(optimizer)["zero_grad"] = zero_grad
-
-
 def _with_subclasses(kind: Any) -> Iterator[type]:
     yield kind
     for subclass in kind.__subclasses__():
@@ -132,6 +117,56 @@ def find_all(kind: type) -> list[Any]:
     """Every instance in the process. This takes some milliseconds, so no steady step calls it."""
     kinds = set(_with_subclasses(kind))
     return [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+
+
+def has_model_averager() -> bool:
+    """PyTorch's post-local SGD has one."""
+    averagers = sys.modules.get("torch.distributed.algorithms.model_averaging.averagers")
+    return bool(averagers and find_all(averagers.ModelAverager))
+
+
+class _ScaledPass:
+    """Autograd keeps this callback for as long as the backward pass of a scaled loss lasts."""
+
+    running: ClassVar[weakref.WeakSet[_ScaledPass]] = weakref.WeakSet()
+
+    def __init__(self, scaler: Any) -> None:
+        self.scaler = scaler
+        self.running.add(self)
+
+    def __call__(self) -> None:
+        pass
+
+
+def _marking_losses(scale: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(scale)
+    def scale_and_mark(scaler: Any, outputs: Any) -> Any:
+        scaled = scale(scaler, outputs)
+        if scaled is not outputs:  # as it is if the scaler is off
+            _mark(scaler, scaled)
+        return scaled
+
+    return scale_and_mark
+
+
+@untraced
+def _mark(scaler: Any, losses: Any) -> None:
+    for loss in losses if isinstance(losses, list | tuple) else [losses]:
+        if node := getattr(loss, "grad_fn", None):
+            node.register_prehook(untraced(lambda _: after_backward(_ScaledPass(scaler))))
+
+
+@functools.cache
+def watch_scalers() -> None:
+    """PyTorch has no hook for GradScaler.scale, so the method is wrapped."""
+    for kind in set(_with_subclasses(torch.amp.GradScaler)):
+        if scale := vars(kind).get("scale"):
+            kind.scale = _marking_losses(scale)  # type: ignore[attr-defined]
+
+
+def scaler_of_backward() -> Any:
+    """The GradScaler that scaled the loss of the backward pass under way, or None."""
+    return next((each.scaler for each in _ScaledPass.running), None)
 
 
 def scaler_at_work(optimizer: Optimizer, searches: bool) -> Any:

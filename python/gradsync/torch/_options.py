@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from gradsync import Group, Reducer, Refused, id_create
-from gradsync.torch import _internals, _tensors
+from gradsync.torch import _communicators, _internals, _tensors
 
 # These only tune DDP, or tell it what this wrapper does by itself.
 _NEEDLESS = ("skip_all_reduce_unused_params", "batched_grad_copy", "lazy_bucket_allocation")
@@ -103,8 +103,10 @@ def join_group(
     process_group: Any, device: torch.device, timeout_s: float | None, min_workers: int | None
 ) -> Group:
     """Collective. Without a process group, the ranks are those of the launcher's job."""
+    if device.type == "cuda":
+        _communicators.watch_nccl()
     if process_group is None:
-        return _tensors.join(device, None, timeout_s, min_workers)
+        return _tensors.join(device, None, timeout_s, min_workers, orders_launches=True)
     rank = dist.get_rank(process_group)
     if rank < 0:
         raise Refused("this process is not a member of process_group")
@@ -112,4 +114,5 @@ def join_group(
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         dist.broadcast_object_list(sent, dist.get_global_rank(process_group, 0), process_group)
     place = sent[0], rank, dist.get_world_size(process_group)
-    return _tensors.join(device, place, timeout_s or _timeout_s(process_group, device), min_workers)
+    timeout_s = timeout_s or _timeout_s(process_group, device)
+    return _tensors.join(device, place, timeout_s, min_workers, orders_launches=True)

@@ -10,17 +10,18 @@ import torch
 from torch.optim import Optimizer
 
 from gradsync import Error, Group, GroupFailed, Refused
-from gradsync.torch import _internals
+from gradsync.torch import _internals, _optimizers
 from gradsync.torch._gradients import Gradients
 from gradsync.torch._parameters import Slot
 from gradsync.torch._tensors import current_stream, fail, is_capturing
-from gradsync.torch._update import Update
+from gradsync.torch._update import Share, Update
 
 _OUT_OF_STEP = (
-    "; the ranks must make the same forward and backward passes, so run a forward pass that gets "
-    "no backward pass under torch.no_grad(), in eval() or on model.module, and use model.join() "
-    "for uneven inputs"
+    "; the ranks must make the same forward and backward passes, and the same steps of the "
+    "optimiser, so run a forward pass that gets no backward pass under torch.no_grad(), in eval() "
+    "or on model.module, and use model.join() for uneven inputs"
 )
+_MOST_STEPS_COMPARED = 8
 
 
 def refuse_step_in_backward(name: str) -> Refused:
@@ -36,7 +37,7 @@ class Steps:
 
     def __init__(self, group: Group, device: torch.device, scaler: Any) -> None:
         self.group, self.device = group, device
-        self.update = Update(device, scaler, always_waits=group.can_recover)
+        self.update = Update(device, scaler, can_recover=group.can_recover)
         self.exchanges = 0
         self.skips = False
         self._weight: float | None = None  # given since the last exchange
@@ -47,6 +48,12 @@ class Steps:
         self._trains_in_eval = True  # until an exchange has followed a pass in training mode
         self.unreached: set[object] = set()
         self.unexchanged: dict[int, Slot] = {}  # by the parameter's identity
+        self.is_in_no_sync = False
+        self._averages_weights = False
+        # Until another pass follows the last exchange: the version of one gradient that it left,
+        # and the most steps that an optimiser has taken since.
+        self._left: list[int] | None = None
+        self._steps = 0
         # Inside join(), this tells the ranks that have ended whether the exchange has weights.
         self.announce: Callable[[bool], None] | None = None
 
@@ -57,6 +64,7 @@ class Steps:
         self.gradients = make()
         self.update.change_gradients(self.gradients)
         self.is_captured = False
+        self.forget_last_exchange()
         if self._weight is not None:
             self.gradients.reducer.add_weight(self._weight)
 
@@ -67,8 +75,17 @@ class Steps:
     def reset(self) -> None:
         self._weight, self.skips = None, False
         self._forget_passes()
+        self.forget_last_exchange()
         self.update.reset()
         self.gradients.drop()
+
+    def forget_last_exchange(self) -> None:
+        """What has followed it may differ between the ranks."""
+        self._left = None
+
+    def _first_gradient(self) -> list[torch.Tensor]:
+        grads = (slot.parameter.grad for slot in self.gradients.slots)
+        return next(([grad] for grad in grads if grad is not None), [])
 
     def _forget_passes(self) -> None:
         self.forwards = self.training_forwards = 0
@@ -96,7 +113,24 @@ class Steps:
                 raise failure from None
             raise
 
+    def _compares_passes(self) -> bool:
+        return not (self.announce or self.is_captured or self.gradients.spans_steps)
+
+    def _mark_what_followed(self) -> None:
+        """Makes the ranks compare what has come since the last exchange, unless that is one step.
+
+        After a bad exchange, a rank may have left out its step.
+        """
+        left, self._left = self._left, None
+        if left is None or self._steps == 1 or self.group.num_workers == 1:
+            return
+        goes_on = not self._steps and left == _internals.versions(self._first_gradient())
+        mark = 1 if goes_on else min(self._steps, _MOST_STEPS_COMPARED)
+        if mark and self._compares_passes() and not is_capturing(self.device):
+            self._count_idle_steps(mark * self.update.result().apply, current_stream(self.device))
+
     def before_accumulation(self) -> None:
+        self._mark_what_followed()
         skips, weight = self.update.resume()
         self.skips |= skips
         if weight is not None:
@@ -104,7 +138,7 @@ class Steps:
 
     def _idle_steps(self) -> int:
         """What the ranks must agree on besides the exchanges: chiefly, forward passes sat out."""
-        if self.announce or self.is_captured or self.gradients.spans_steps:
+        if not self._compares_passes():
             return 0
         # One forward pass belongs to this exchange, however its loss was made.
         return max(0, min(len(self.unreached), self.forwards - 1)) + self.update.will_drop_step
@@ -148,6 +182,7 @@ class Steps:
         gradients.finish(arrived, stream)
         self._end_exchange()
         self.update.begin_deciding(skips, weight, waits=has_raised or not gradients.buckets)
+        self._left, self._steps = _internals.versions(self._first_gradient()), 0
         gradients.plan_once()
 
     def exchange_more(self, late: dict[Slot, torch.Tensor]) -> None:
@@ -163,11 +198,14 @@ class Steps:
                 slot.parameter.grad.detach().add_(grad.detach())
             self.exchange(idle=1)  # a rank that has nothing late must not take it for the next
 
-    def _open(self, idle_steps: int, stream: Any) -> None:
-        if idle_steps:
-            self.gradients.count_idle_steps(idle_steps, stream)
+    def _count_idle_steps(self, count: int, stream: Any) -> None:
+        if count:
+            self.gradients.count_idle_steps(count, stream)
             if self._weight is not None:
                 self.gradients.reducer.add_weight(self._weight)
+
+    def _open(self, idle_steps: int, stream: Any) -> None:
+        self._count_idle_steps(idle_steps, stream)
         if self.announce:
             self.announce(self._weight is not None)
 
@@ -181,6 +219,9 @@ class Steps:
     def exchange_nothing(self, *, is_weighted: bool = False, skips: bool = False) -> None:
         """Collective. Takes part in the other ranks' exchange, and ignores its result."""
         gradients, stream = self.gradients, current_stream(self.device)
+        if skips:
+            self._mark_what_followed()
+        self.forget_last_exchange()
         gradients.bind_nothing()
         if skips:
             self._open(self._idle_steps(), stream)
@@ -209,16 +250,49 @@ class Steps:
             with self.failing_together():
                 self.before_accumulation()
                 self.exchange()
+        if share.exchanges != self.exchanges:
+            share.steps = 0
+            self._excuse_last_forward_passes()
         share.exchanges, share.passes = self.exchanges, self._passes()
-        for slot in share.slots if self.unexchanged and self.group.num_workers > 1 else ():
-            grad = slot.parameter.grad
-            if id(slot.parameter) in self.unexchanged and grad is not None and grad.any():
+        share.steps += 1
+        self._steps = max(self._steps, share.steps)
+        is_local = self._is_local_step(share)
+        with self.failing_together():
+            (self.update.decide_alone if is_local else self.update.decide)(optimizer, share)
+        return True
+
+    def _excuse_last_forward_passes(self) -> None:
+        """They came between an exchange and its step.
+
+        If another rank has made a backward pass for them, its mark shows that it went on.
+        """
+        is_marked = self._left is not None and self._first_gradient()
+        if self.unreached and is_marked and not self.is_captured and self.update.result().apply:
+            self.unreached.clear()
+
+    def _is_local_step(self, share: Share) -> bool:
+        """Refuses a step on this rank's own gradients, unless the program shows that intent."""
+        if not self.unexchanged:
+            return False
+        own = [slot for slot in share.slots if id(slot.parameter) in self.unexchanged]
+        if not (own and (self.is_in_no_sync or self._averages_weights)):
+            grads = ((slot, slot.parameter.grad) for slot in own if self.group.num_workers > 1)
+            slot = next((slot for slot, grad in grads if grad is not None and grad.any()), None)
+            if slot is None:
+                return False
+            self._averages_weights = _optimizers.has_model_averager()
+            if not self._averages_weights:
                 raise Refused(
                     f"the gradient of {slot.name} has not been exchanged, so this step would make "
                     "the ranks' weights differ; the last backward pass before a step must follow "
-                    "a forward pass of the wrapper, outside no_sync()",
+                    "a forward pass of the wrapper, outside no_sync(), or for a local step, call "
+                    "step() inside no_sync() too",
                     "ORDER",
                 )
-        with self.failing_together():
-            self.update.decide(optimizer, share)
+        if self.skips or self._weight is not None or self.gradients.spans_steps:
+            raise Refused(
+                "a local step makes no exchange, so it cannot be combined with skip(), "
+                "add_weight(), sync_every or hold_updates",
+                "UNSUPPORTED",
+            )
         return True

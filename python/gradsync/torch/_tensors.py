@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from gradsync import Dtype, Group, GroupFailed, Memory, Op, Refused
+from gradsync.torch._communicators import follow_open_collectives
 from gradsync.torch._internals import wraps_other_tensors
 
 DTYPES: dict[torch.dtype, Dtype] = {
@@ -46,6 +47,7 @@ def await_current_stream(device: torch.device, group: Group) -> None:
     Another communicator's work may be on the current stream, and unordered launches can deadlock.
     This polls, so that signal handlers run and the group's failure is seen.
     """
+    follow_open_collectives(device)
     stream, start = current_stream(device), time.monotonic()
     while stream is not None and not stream.query():
         group.check()
@@ -95,6 +97,8 @@ def join(
     place: tuple[bytes, int, int] | None,
     timeout_s: float | None,
     min_workers: int | None = None,
+    *,
+    orders_launches: bool,
 ) -> Group:
     """`place` is an id, a rank and a size. Without it they come from the launcher."""
     if device.type not in ("cpu", "cuda"):
@@ -102,10 +106,15 @@ def join(
     on_gpu = device.type == "cuda"
     kind = _CudaGroup if on_gpu else Group
     memory: Memory = "cuda" if on_gpu else "host"
+    options: dict[str, Any] = {
+        "timeout_s": timeout_s,
+        "min_workers": min_workers,
+        "orders_launches": orders_launches,
+    }
     with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
         if place is None:
-            return kind(memory, timeout_s=timeout_s, min_workers=min_workers, keep_device=True)
-        return kind.from_id(*place, memory, timeout_s=timeout_s, min_workers=min_workers)
+            return kind(memory, keep_device=True, **options)
+        return kind.from_id(*place, memory, **options)
 
 
 def check_plain(name: str, tensor: torch.Tensor) -> None:

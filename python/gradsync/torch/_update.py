@@ -20,11 +20,19 @@ from torch.optim import Optimizer
 
 from gradsync import Refused, Result
 from gradsync.torch import _internals, _optimizers
+from gradsync.torch._early_clip import EarlyClip
 from gradsync.torch._gradients import Gradients
 from gradsync.torch._parameters import Slot
+from gradsync.torch._partial_step import PartialStep
 from gradsync.torch._tensors import is_capturing
 
 MAX_NON_FINITE_STEPS = 100
+_DISTORTED = (
+    "clip_norm had clipped the gradients for an update by hand, since optimisers had not stepped "
+    "all trainable parameters, and they were then edited in a way that cannot be undone; give "
+    "all of them to optimisers and call step() once before the first backward pass, or use "
+    "clip_grad_norm_ in place of clip_norm"
+)
 
 
 @dataclass(eq=False)
@@ -35,7 +43,7 @@ class _Exchange:
     scale: torch.Tensor | None  # the loss scale, if the norm needs it
     result: Result | None = None  # once the host has waited for it
     versions: list[int] | None = None  # of the gradients that it left
-    divisor: float | None = None  # by which it was clipped at once
+    is_clipped: bool = False  # at once
     is_open: bool = True  # neither a step nor another pass has followed
     is_resumed: bool = False  # another pass has followed
     stepped: set[Slot] = dataclasses.field(default_factory=set)  # noted only with a weight
@@ -49,6 +57,7 @@ class Share:
     slots: list[Slot]
     exchanges: int = 0  # the wrapper's count at its last step
     passes: int = 0  # and its forward passes since the exchange before
+    steps: int = 0  # since that exchange
     has_stepped: bool = False
 
 
@@ -85,14 +94,18 @@ class _NonFiniteSteps:
 
 
 class Update:
-    """With `always_waits`, backward learns the result, so that it is what raises a failure."""
+    """With `can_recover`, the host learns of a failure before the program counts the step."""
 
     gradients: Gradients
 
-    def __init__(self, device: torch.device, scaler: Any, always_waits: bool) -> None:
+    def __init__(self, device: torch.device, scaler: Any, can_recover: bool) -> None:
         self._device = device
         self._scaler = self._given_scaler = scaler
-        self._always_waits = always_waits or device.type != "cuda"
+        if scaler is None:
+            _optimizers.watch_scalers()
+        self._decides_on_host = can_recover or device.type != "cuda"
+        # Whether the program's recovery loop covers the optimiser's step. None if it has no loop.
+        self.catches_step: bool | None = None
         self._last: _Exchange | None = None
         self._shares: weakref.WeakKeyDictionary[Optimizer, Share] = weakref.WeakKeyDictionary()
         self._step = 0  # counts runs of accumulation
@@ -100,28 +113,33 @@ class Update:
         self._non_finite = _NonFiniteSteps()
         self._zero, self._one = torch.arange(2, dtype=torch.float32, device=device)
         # A bad exchange has left None, so what accumulates from here on is only a part of a step.
-        self.is_partial = False
-        self._has_found_optimizers = False
+        self.partial = PartialStep()
+        self._found: weakref.WeakSet[Optimizer] | None = None  # by a search
+        self._early_clip: EarlyClip | None = None
+        self._is_distorted = False  # an edit of clipped gradients could not be followed
         self._divided_twice: set[Slot] = set()  # by the weights of two steps
 
     @property
     def will_drop_step(self) -> bool:
         """The ranks must agree on this, since each drops the step by itself."""
-        return self.is_partial and self._has_found_optimizers
+        return self.partial.is_open and bool(self._found)
 
     def forget_optimizers(self) -> None:
         """A rank that joins has seen none, and all ranks must decide at the same point."""
         self._shares.clear()
+        self._found = None
         self._scaler, self._non_finite = self._given_scaler, _NonFiniteSteps()
 
     def reset(self, result: Result | None = None) -> None:
         """`result` is that of an exchange which left this rank no gradients."""
         self._last = _Exchange(False, None, False, None, result, is_open=False) if result else None
-        self.is_partial, self._divided_twice = False, set()
+        self._divided_twice, self._is_distorted = set(), False
+        self.partial.end()
+        self._keep_early_clip()
 
     def change_gradients(self, gradients: Gradients) -> None:
         """Comes after `result`, since the old reducer is closed."""
-        self.gradients = gradients
+        self.gradients, self._found = gradients, None
         for share in self._shares.values():
             share.size = -1
 
@@ -136,13 +154,26 @@ class Update:
         own = set(map(id, _optimizers.parameters_of(optimizer)))
         return [slot for slot in self.gradients.slots if id(slot.parameter) in own]
 
-    def _optimizers_decide(self) -> bool:
+    def _optimizers_cover_all(self) -> bool:
         shares = [self.share_of(optimizer).slots for optimizer in list(self._shares)]
         count = len(shares[0]) if len(shares) == 1 else len(set().union(*shares))
-        return count == len(self.gradients.slots) and not self.gradients.spans_steps
+        return count == len(self.gradients.slots)
+
+    def _optimizers_decide(self) -> bool:
+        return self._optimizers_cover_all() and not self.gradients.spans_steps
+
+    def _find_optimizers(self, anew: bool = False) -> set[Optimizer]:
+        """Those that hold some of the parameters, even if they have not stepped yet."""
+        if self._found is None or anew:
+            self._found = weakref.WeakSet(
+                optimizer
+                for optimizer in _optimizers.find_all(Optimizer)
+                if hasattr(optimizer, "param_groups") and self._slots_in(optimizer)
+            )
+        return {*self._found, *(each for each, share in self._shares.items() if share.slots)}
 
     def check_can_capture(self) -> None:
-        if not self._optimizers_decide() or self._always_waits or not self.gradients.buckets:
+        if not self._optimizers_decide() or self._decides_on_host or not self.gradients.buckets:
             raise Refused(
                 "a step can be captured in a CUDA graph only if a fused optimiser guards its "
                 "replays; first take an ordinary step with one, over all trainable parameters, and "
@@ -176,17 +207,21 @@ class Update:
         """
         last, gradients = self._last, self.gradients
         if last is None or last.is_resumed or gradients.spans_steps:
+            self._keep_early_clip()
             return False, None
         was_open, last.is_open, last.is_resumed = last.is_open, False, True
+        is_rest_of_bad_step = self.partial.is_unseen
+        self.partial.stop_watching()
         if not was_open:
             self._resume_after_step(last)
         if not was_open or last.versions is None:
             return False, None
         grads = gradients.present()
         is_untouched = _internals.versions(grads) == last.versions
-        self.is_partial &= is_untouched
+        self.partial.is_open &= is_untouched
+        self._undo_early_clip(in_step=False)
         # The mean of the ranks' shares, with the next pass added, is then the whole.
-        factor = (last.divisor or 1) * (1 if last.weight is None else last.weight)
+        factor = 1 if last.weight is None else last.weight
         if gradients.sums:
             factor /= gradients.reducer.group.num_workers
         goes_on = is_untouched and bool(grads)
@@ -197,7 +232,28 @@ class Update:
             with torch.no_grad():
                 _internals.multiply_all(grads, factor)
         self._goes_on = goes_on
-        return (last.skips, last.weight) if goes_on else (False, None)
+        skips = (last.skips and goes_on) or (is_rest_of_bad_step and is_untouched)
+        return skips, last.weight if goes_on else None
+
+    def _keep_early_clip(self) -> None:
+        clip, self._early_clip = self._early_clip, None
+        if clip:
+            clip.close()
+
+    def _undo_early_clip(self, in_step: bool) -> None:
+        clip, self._early_clip = self._early_clip, None
+        if clip:
+            # An update by hand may keep what it has computed from the clipped values.
+            held = map(self._slots_in, self._find_optimizers() if in_step else ())
+            is_all_held = len(set().union(*held)) == len(self.gradients.slots)
+            self._is_distorted |= not clip.undo(with_derived=is_all_held)
+        if self._is_distorted:
+            self._is_distorted = any(grad.any() for grad in self.gradients.present())
+
+    def note_scaler(self) -> None:
+        """In a backward pass."""
+        if self._given_scaler is None:
+            self._scaler = _optimizers.scaler_of_backward() or self._scaler
 
     @torch.no_grad()
     def _resume_after_step(self, last: _Exchange) -> None:
@@ -216,23 +272,26 @@ class Update:
         scale = _internals.loss_scale(self._scaler) if gradients.measures else None
         scale = None if scale is None else scale.clone()
         self._step, self._goes_on = self._step + (not self._goes_on), False
+        self._keep_early_clip()
         self._last = last = _Exchange(skips, weight, is_captured, scale)
         is_early = not self._optimizers_decide()
         # Only a rank that gave nothing to a gradient must ask whether another did.
         lacks_some = bool(gradients.absent) or weight == 0
-        if is_early or waits or lacks_some or self._always_waits or gradients.is_low_rank:
+        if is_early or waits or lacks_some or self._waits_in_backward() or gradients.is_low_rank:
             with torch.no_grad():
                 self._settle(last, is_early, lacks_some)
-        if gradients.measures or gradients.sums or skips or weight is not None or self.is_partial:
+        is_plain = not (gradients.measures or gradients.sums or skips or self.partial.is_open)
+        if not is_plain or weight is not None:
             last.versions = _internals.versions(gradients.present())
+
+    def _waits_in_backward(self) -> bool:
+        """A GradScaler leaves out a step whose gradients look bad, as those of a failure may."""
+        leaves_it_to_step = self.catches_step is not False and self._scaler is None
+        return self._device.type != "cuda" or (self._decides_on_host and not leaves_it_to_step)
 
     def _settle(self, last: _Exchange, is_early: bool, lacks_some: bool) -> None:
         gradients = self.gradients
-        scaler_steps = False
-        result = gradients.reducer.result()
-        if is_early and result.exchanged and not result.apply:
-            scaler_steps = self._prepare_for_bad_step(result)
-        self._wait(last)
+        result = self._wait(last)
         absent, gradients.absent = gradients.absent, {}
         if not result.exchanged:
             for slot in gradients.slots:
@@ -245,11 +304,12 @@ class Update:
             elif not result.used[slot.id] and result.apply:
                 slot.parameter.grad = None
         if result.apply:
-            if is_early and gradients.clip_norm:
-                assert gradients.verdict is not None
-                divisor = self._divide(gradients.present(), gradients.verdict.norm, last.scale)
-                last.divisor = divisor.item()
-        elif is_early and not scaler_steps:
+            if is_early and gradients.clip_norm and not self._optimizers_cover_all():
+                self._clip_early(last)
+        elif is_early and self._scaler is None:
+            if (result.skipped or result.non_finite) and not gradients.spans_steps:
+                self._find_optimizers(anew=True)
+                self.partial.begin(gradients.slots)
             for slot in gradients.slots:
                 grad = slot.parameter.grad
                 is_kept = grad is not None and _internals.is_view(grad)
@@ -259,29 +319,13 @@ class Update:
             for grad in gradients.present():
                 grad.fill_(torch.nan if result.non_finite and not result.skipped else 0)
 
-    def _prepare_for_bad_step(self, result: Result) -> bool:
-        """No optimiser has shown itself yet. Returns whether a GradScaler will step one."""
-        optimizers = [
-            optimizer
-            for optimizer in _optimizers.find_all(Optimizer)
-            if hasattr(optimizer, "param_groups") and self._slots_in(optimizer)
-        ]
-        if self._scaler is None and optimizers:
-            scalers = _optimizers.find_all(torch.amp.GradScaler)
-            if any(_internals.loss_scale(scaler) is not None for scaler in scalers):
-                if result.non_finite:
-                    self._non_finite.note(self._step, is_expected=True)
-                return True
-        if self._scaler is not None:
-            return True
-        if (result.skipped or result.non_finite) and not self.gradients.spans_steps:
-            self.is_partial, self._has_found_optimizers = True, bool(optimizers)
-            for optimizer in optimizers:
-                _optimizers.call_at_zero_grad(optimizer, self.start_afresh)
-        return False
-
-    def start_afresh(self) -> None:
-        self.is_partial = False
+    def _clip_early(self, last: _Exchange) -> None:
+        gradients, last.is_clipped = self.gradients, True
+        assert gradients.verdict is not None
+        divisor = self._divisor(gradients.verdict.norm, last.scale)
+        if (value := divisor.item()) > 1:
+            _internals.divide_all(gradients.present(), divisor)
+            self._early_clip = EarlyClip(gradients.slots, value, bool(self._find_optimizers()))
 
     # The optimiser's step
 
@@ -300,17 +344,15 @@ class Update:
                     "optimisers together, or divide the loss yourself",
                     "UNSUPPORTED",
                 )
-        if self.gradients.measures:
-            searches = is_first and self._scaler is None
-            self._scaler = _optimizers.scaler_at_work(optimizer, searches) or self._scaler
+        self._find_scaler(optimizer, is_first)
         is_new = last.is_open or last.is_captured  # another optimiser may have come first
         last.is_open = False
-        if self.is_partial and (result := self._wait(last)).apply:
+        if self.partial.is_open and (result := self._wait(last)).apply:
             last.result = dataclasses.replace(result, apply=False, skipped=True)
-        self.is_partial = False
+        self.partial.end()
         is_captured, trainable = is_capturing(self._device), len(share.slots)
-        is_known = last.result is not None and not last.is_captured
-        if not is_known and verdict and _optimizers.can_skip_on_device(optimizer, trainable):
+        asks_host = self._decides_on_host or (last.result is not None and not last.is_captured)
+        if not asks_host and verdict and _optimizers.can_skip_on_device(optimizer, trainable):
             theirs = getattr(optimizer, "found_inf", None)
             theirs = theirs if isinstance(theirs, torch.Tensor) else self._zero
             found_inf = torch.where(verdict.apply, theirs, self._one)
@@ -325,45 +367,88 @@ class Update:
                     "UNSUPPORTED",
                 )
         elif not self._wait(last).apply or _optimizers.would_spoil_its_state(optimizer, trainable):
+            self._keep_early_clip()
             for slot in share.slots:
                 _optimizers.hide_gradient(optimizer, slot.parameter)
             return
         if is_new and self.gradients.clip_norm:
             self._clip(last, optimizer, share)
 
+    def _find_scaler(self, optimizer: Optimizer, is_first: bool) -> None:
+        if self.gradients.measures:
+            searches = is_first and self._scaler is None
+            self._scaler = _optimizers.scaler_at_work(optimizer, searches) or self._scaler
+
+    @torch.no_grad()
+    def decide_alone(self, optimizer: Optimizer, share: Share) -> None:
+        """A local step, on gradients that are this rank's own."""
+        grads = self.gradients.present()
+        if not self.gradients.measures or not grads:
+            return
+        is_first, share.has_stepped = not share.has_stepped, True
+        self._find_scaler(optimizer, is_first)
+        self._step += 1
+        norm = self._unscaled_norm(optimizer)
+        if not math.isfinite(norm.item()):
+            self._non_finite.note(self._step, self._scaler is not None)
+            for slot in share.slots:
+                _optimizers.hide_gradient(optimizer, slot.parameter)
+        elif self.gradients.clip_norm:
+            _internals.divide_all(grads, self._divisor(norm, None))
+
     def _clip(self, last: _Exchange, optimizer: Optimizer, share: Share) -> None:
         """Does what clip_grad_norm_ would do here, over the whole module and unscaled."""
-        gradients = self.gradients
+        gradients, clip = self.gradients, self._early_clip
         grads = gradients.present()
-        is_edited = _internals.versions(grads) != last.versions
+        is_edited = clip.is_edited() if clip else _internals.versions(grads) != last.versions
         scale = _internals.loss_scale(self._scaler)
-        if last.divisor is not None:
-            if not is_edited and (scale is None or last.scale is not None):
-                return
-            _internals.multiply_all(grads, last.divisor)
+        if last.is_clipped and not is_edited and (scale is None or last.scale is not None):
+            self._keep_early_clip()
+        else:
+            self._undo_early_clip(in_step=True)
+            last.is_clipped = False
+        if self._is_distorted:
+            raise Refused(_DISTORTED, "UNSUPPORTED")
+        if last.is_clipped or not grads:
+            return
         if last.scale is None and scale is not None:
             last.scale = scale.clone()
-        is_whole = len(share.slots) == len(gradients.slots)
         left_in = getattr(optimizer, "grad_scale", None)  # the scale that its kernels take out
-        # Between the steps of several optimisers, only some gradients have been unscaled.
-        if is_edited and (is_whole or scale is None):
-            norm, scale = torch.nn.utils.get_total_norm(grads).float(), left_in
+        if is_edited:
+            norm, scale = self._unscaled_norm(optimizer), None
         else:
             assert gradients.verdict is not None
             norm, scale = gradients.verdict.norm, left_in if scale is None else scale
-        if not (is_whole and share.size == len(share.slots) and _optimizers.is_fused(optimizer)):
-            self._divide(grads, norm, scale)
-            return
-        # A fused optimiser divides as it goes, which saves a pass over the gradients.
-        divisor = norm / gradients.clip_norm
-        if scale is not None and left_in is None:
-            divisor /= scale
-        floor = self._one if left_in is None else left_in
-        _optimizers.set_for_step(optimizer, "grad_scale", torch.maximum(divisor, floor))
+        is_whole = share.size == len(share.slots) == len(gradients.slots)
+        divisor = self._divisor(norm, scale)
+        if is_whole and _optimizers.is_fused(optimizer):
+            # A fused optimiser divides as it goes, which saves a pass over the gradients.
+            divisor = divisor if left_in is None else divisor * left_in
+            _optimizers.set_for_step(optimizer, "grad_scale", divisor)
+        else:
+            _internals.divide_all(grads, divisor)
 
-    def _divide(self, grads: list[torch.Tensor], norm: torch.Tensor, scale: Any) -> torch.Tensor:
-        """Clips gradients that have this norm at this loss scale, and returns the divisor."""
+    def _unscaled_norm(self, optimizer: Optimizer) -> torch.Tensor:
+        """Between the steps of several optimisers, only some gradients have been unscaled."""
+        slots, scaler = self.gradients.slots, self._scaler
+        left_in, scale = getattr(optimizer, "grad_scale", None), _internals.loss_scale(scaler)
+        own = self.share_of(optimizer).slots
+        scales = dict.fromkeys(slots, scale)
+        for other in self._find_optimizers() if scale is not None and own != slots else ():
+            if _internals.has_unscaled(scaler, other):
+                scales.update(dict.fromkeys(self._slots_in(other)))
+        scales.update(dict.fromkeys(own, left_in))
+        parts: dict[Any, list[torch.Tensor]] = {}
+        for slot in slots:
+            if (grad := slot.parameter.grad) is not None:
+                parts.setdefault(scales[slot], []).append(grad)
+        norms = [
+            _internals.norm_of_all(grads) if by is None else _internals.norm_of_all(grads) / by
+            for by, grads in parts.items()
+        ]
+        return norms[0] if len(norms) == 1 else _internals.norm_of_all(norms)
+
+    def _divisor(self, norm: torch.Tensor, scale: Any) -> torch.Tensor:
+        """What clips gradients that have this norm at this loss scale."""
         divisor = norm / self.gradients.clip_norm
-        divisor = (divisor if scale is None else divisor / scale).clamp_(min=1)
-        _internals.divide_all(grads, divisor)
-        return divisor
+        return (divisor if scale is None else divisor / scale).clamp_(min=1)

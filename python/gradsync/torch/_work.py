@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradsync import Group, GroupFailed, Refused
+from gradsync.torch._communicators import note_own_call
 from gradsync.torch._internals import after_backward, backward_task
 from gradsync.torch._tensors import fail
 
@@ -206,6 +207,7 @@ class CudaLane:
                 self.group.wait()
             self._submitted += 1
             work = CudaWork(self, self._submitted, caller, outputs)
+            note_own_call(self, self.device, work.event.wait)
             self._keep(work, [tensor for tensor in tensors if tensor.is_cuda])
             return work
 
@@ -264,6 +266,10 @@ class CudaLane:
                     tensor.record_stream(self.stream)
             self._in_flight.clear()
         self.group.close()
+
+
+def has_cuda_lane() -> bool:
+    return bool(_cuda_lanes.cache_info().currsize and _cuda_lanes())
 
 
 @functools.cache

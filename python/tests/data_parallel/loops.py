@@ -1,6 +1,7 @@
 """Training loops drawn by a seed, against one process. GRADSYNC_TEST_LOOPS sets how many."""
 
 import contextlib
+import functools
 import os
 import random
 import warnings
@@ -15,6 +16,8 @@ from torch_support import DEVICE, RANK, SIZE, batch
 
 from data_parallel.support import Custom, fail, having_cores, weights
 from gradsync.torch import DataParallel
+
+NO_SCALER = torch.amp.GradScaler(DEVICE.type, enabled=False)
 
 
 @dataclass
@@ -38,6 +41,9 @@ class Loop:
     sets_to_none: bool
     checkpoints: bool
     bucket_bytes: int
+    edits: bool = False  # the gradients, before the step
+    looks_ahead: bool = False  # rank 0 makes a forward pass before the step
+    ends_locally: bool = False  # with a step under no_sync()
 
 
 def draw(seed: int) -> Loop:
@@ -59,7 +65,17 @@ def draw(seed: int) -> Loop:
     optimizer = pick(["plain", "fused", "fused momentum", "two"])
     closure = not scaler and optimizer != "two" and pick([False, True])
     flags = pick([False, True]), scaler, optimizer, closure, pick([False, True]), checkpoints
-    return Loop(steps, clip_norm, *flags, pick([16, 100, 0]))
+    loop = Loop(steps, clip_norm, *flags, pick([16, 100, 0]))
+    if not closure:
+        loop.optimizer = pick([optimizer] * 2 + ["some", "masters" if scaler else "by hand"])
+    is_good = not any(each.mishap for step in steps for each in step)
+    if loop.optimizer == "masters" and not (is_good and clip_norm):
+        loop.optimizer = optimizer
+    if loop.optimizer not in ("masters", "by hand"):
+        loop.edits = not (scaler and loop.optimizer == "some") and pick([False, True])
+        loop.looks_ahead = is_good and pick([False, True])
+        loop.ends_locally = not scaler and pick([False, True])
+    return loop
 
 
 def make_module(loop: Loop) -> nn.Module:
@@ -71,8 +87,24 @@ def make_module(loop: Loop) -> nn.Module:
     return Custom(forward)
 
 
-def make_optimizers(loop: Loop, module: nn.Module) -> list[torch.optim.SGD]:
+class ByHand:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def step(self) -> None:
+        for parameter in self.module.parameters():
+            if parameter.grad is not None:
+                parameter.data.sub_(0.1 * parameter.grad)
+
+
+def make_optimizers(loop: Loop, module: nn.Module) -> list[Any]:
     parameters = list(module.parameters())
+    if loop.optimizer == "by hand":
+        return [ByHand(module)]
+    if loop.optimizer in ("some", "masters"):
+        return [
+            torch.optim.SGD(parameters[:4] if loop.optimizer == "some" else weights(module), 0.1)
+        ]
     if loop.optimizer == "two":
         return [
             torch.optim.SGD(parameters[:2], 0.1, fused=True),
@@ -90,6 +122,36 @@ def losses(model: Any, each: Batch, rank: int) -> tuple[torch.Tensor, list[torch
     return inputs, [loss, torch.autograd.grad(loss, inputs, create_graph=True)[0].square().sum()]
 
 
+def update(loop: Loop, module: nn.Module, optimizers: list[Any], scaler: Any, clips: bool) -> None:
+    masters = optimizers[0].param_groups[0]["params"] if loop.optimizer == "masters" else []
+    pairs = list(zip(masters, module.parameters(), strict=False))
+    if loop.edits:
+        for optimizer in optimizers:
+            scaler.unscale_(optimizer)
+        edit(module)
+    if clips:
+        nn.utils.clip_grad_norm_(module.parameters(), loop.clip_norm)
+    for master, parameter in pairs:
+        master.grad = parameter.grad.clone()
+    for optimizer in optimizers:
+        scaler.step(optimizer)
+    scaler.update()
+    for master, parameter in pairs:
+        parameter.data.copy_(master)
+
+
+def edit(module: nn.Module) -> None:
+    for parameter in module.parameters():
+        if parameter.grad is not None:
+            parameter.grad.add_(parameter.grad.tanh())
+
+
+def step_locally(loop: Loop, model: nn.Module, optimizers: list[Any], clips: bool) -> None:
+    model.zero_grad()
+    model(batch(3, 4).requires_grad_(), 3).square().sum().backward()
+    update(loop, model, optimizers, NO_SCALER, clips)
+
+
 def train_alone(loop: Loop) -> nn.Module:
     module = make_module(loop)
     optimizers = make_optimizers(loop, module)
@@ -101,10 +163,9 @@ def train_alone(loop: Loop) -> nn.Module:
         for each in step:
             for rank in range(SIZE):
                 (torch.stack(losses(module, each, rank)[1]).sum() / divisor).backward()
-        if loop.clip_norm:
-            nn.utils.clip_grad_norm_(module.parameters(), loop.clip_norm)
-        for optimizer in optimizers:
-            optimizer.step()
+        update(loop, module, optimizers, NO_SCALER, bool(loop.clip_norm))
+    if loop.ends_locally:
+        step_locally(loop, module, optimizers, bool(loop.clip_norm))
     return module
 
 
@@ -124,6 +185,8 @@ def accumulate(loop: Loop, model: DataParallel, scaler: Any, step: list[Batch]) 
                 with contextlib.suppress(ValueError):
                     scaled = scaler.scale(loss * (torch.nan if mishap == "nan" else 1))
                     scaled.backward(retain_graph=each.has_penalty)
+    if loop.looks_ahead and RANK == 0:
+        losses(model, step[0], RANK)
 
 
 def train(loop: Loop) -> DataParallel:
@@ -135,16 +198,23 @@ def train(loop: Loop) -> DataParallel:
         grad_scaler=scaler if loop.scaler == "passed" else None,
     )
     optimizers = make_optimizers(loop, model)
+
+    def evaluate(step: list[Batch]) -> None:
+        accumulate(loop, model, scaler, step)
+        if loop.edits:
+            edit(model)
+
     for step in loop.steps:
-        for optimizer in optimizers:
-            optimizer.zero_grad(loop.sets_to_none)
+        model.zero_grad(loop.sets_to_none)
         if loop.uses_closure:
-            optimizers[0].step(lambda step=step: accumulate(loop, model, scaler, step))
+            optimizers[0].step(functools.partial(evaluate, step))
             continue
         accumulate(loop, model, scaler, step)
-        for optimizer in optimizers:
-            scaler.step(optimizer)
-        scaler.update()
+        update(loop, model, optimizers, scaler, clips=False)
+    assert model.compare()
+    if loop.ends_locally:
+        with model.no_sync():
+            step_locally(loop, model, optimizers, clips=False)
     return model
 
 
@@ -155,7 +225,6 @@ def case_drawn_loops_equal_one_process() -> None:
         try:
             with warnings.catch_warnings(record=True), having_cores(64 if seed % 3 else 1):
                 model = train(loop)
-            assert model.compare()
             assert_close(weights(model), weights(train_alone(loop)), rtol=1e-4, atol=1e-5)
         except Exception as error:
             raise AssertionError(f"seed {seed}: {loop}") from error

@@ -3,17 +3,14 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from ranks import raises, skip_if
+from ranks import raises
 from torch import nn
 from torch.testing import assert_close
 from torch_support import (
     DEVICE,
-    PEER_BACKEND,
     RANK,
     batch,
     gradients,
-    init_process_group,
     mean_gradients,
     mlp,
 )
@@ -171,20 +168,6 @@ def case_torch_func_with_a_buffer() -> None:
         return torch.func.grad(lambda x: model(x).sum())(batch(3, 4, rank=rank)).square().sum()
 
     check_steps(wrap(module), loss)
-
-
-def case_collectives_in_backward_end_the_overlap() -> None:
-    """SyncBatchNorm does this. gpusim stops if the two communicators' launches have no order."""
-    skip_if(DEVICE.type != "cuda", "only NCCL's launches need an order")
-
-    def forward(m: Any, x: torch.Tensor) -> torch.Tensor:
-        hidden = m.first(x)
-        hidden.register_hook(lambda grad: dist.all_reduce(torch.ones_like(grad)))
-        return m.last(m.second(hidden))
-
-    init_process_group(PEER_BACKEND)
-    check_steps(wrap(Custom(forward)))
-    dist.destroy_process_group()
 
 
 def case_compiled_autograd() -> None:

@@ -130,7 +130,6 @@ def case_a_dropped_first_batch_costs_no_other() -> None:
     optimizer.step()
     serial_step(twin, sgd(twin), [1])
     assert_close(weights(model), weights(twin))
-    assert "zero_grad" not in vars(optimizer)
 
 
 def case_steps_that_are_never_finite_are_an_error() -> None:

@@ -1,0 +1,190 @@
+"""While the update may be by hand: edits of clipped gradients, scalers and bad micro-batches."""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from ranks import raises
+from torch import nn
+from torch.testing import assert_close
+from torch_support import DEVICE, RANK, SIZE, gradients, mlp
+
+import gradsync
+from data_parallel.support import loss_of, serial_step, sgd, weights, wrap
+
+
+def update_by_hand(parameters: Any) -> None:
+    with torch.no_grad():
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter -= 0.05 * parameter.grad
+                parameter.grad.zero_()
+
+
+def backward_alone(twin: nn.Module, number: int) -> None:
+    for rank in range(SIZE):
+        (loss_of(twin, number, rank) / SIZE).backward()
+
+
+def each(edit: Callable[[Any], object]) -> Callable[[nn.Module], object]:
+    return lambda module: [edit(parameter) for parameter in module.parameters()]
+
+
+EDITS = [
+    lambda module: nn.utils.clip_grad_value_(module.parameters(), 0.3, foreach=True),
+    lambda module: nn.utils.clip_grad_norm_(module.parameters(), 0.25).item(),
+    each(lambda p: p.grad.add_(p.detach(), alpha=2)),
+    each(lambda p: setattr(p, "grad", p.grad.tanh() + 1)),
+    each(lambda p: p.grad[:1].fill_(3)),
+    each(lambda p: p.grad.add_(torch.randn_like(p.grad, device="cpu").to(DEVICE))),
+    lambda module: setattr(next(module.parameters()), "grad", None),
+]
+
+
+def case_an_edit_comes_before_clipping() -> None:
+    """The optimiser has all of the parameters, or only some."""
+    for edit, count in itertools.product(EDITS, (6, 2)):
+        model, twin = wrap(mlp(), clip_norm=0.5), mlp()
+        optimizer, reference = (
+            torch.optim.SGD([*m.parameters()][:count], 0.1) for m in (model, twin)
+        )
+        for number in range(2):
+            for module in (model, twin):
+                module.zero_grad()
+                if module is model:
+                    loss_of(model, number).backward()
+                else:
+                    backward_alone(twin, number)
+                torch.manual_seed(number)
+                edit(module)
+            nn.utils.clip_grad_norm_(twin.parameters(), 0.5)
+            optimizer.step()
+            reference.step()
+            assert {type(grad) for grad in gradients(model)} <= {torch.Tensor, type(None)}
+        assert_close(weights(model), weights(twin))
+
+
+def case_an_edit_between_micro_batches_or_unscaled_optimisers() -> None:
+    model, twin = wrap(mlp(), clip_norm=0.5), mlp()
+    optimizer, reference = sgd(model), sgd(twin)
+    for number in range(2):
+        loss_of(model, number).backward()
+        backward_alone(twin, number)
+        for parameter in (*model.parameters(), *twin.parameters()):
+            parameter.grad.data.clamp_(-0.3, 0.3)
+    nn.utils.clip_grad_norm_(twin.parameters(), 0.5)
+    optimizer.step()
+    reference.step()
+    assert_close(weights(model), weights(twin))
+
+    model, twin, scaler = wrap(mlp(), clip_norm=0.5), mlp(), torch.amp.GradScaler(DEVICE.type)
+    optimizers, reference = (sgd(model.module[:2], fused=True), sgd(model.module[2:])), sgd(twin)
+    for number in range(2):
+        model.zero_grad()
+        twin.zero_grad()
+        scaler.scale(loss_of(model, number)).backward()
+        backward_alone(twin, number)
+        scaler.unscale_(optimizers[1])
+        for module in (model.module, twin):
+            nn.utils.clip_grad_value_(module[2:].parameters(), 0.1)
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+        scaler.update()
+        nn.utils.clip_grad_norm_(twin.parameters(), 0.5)
+        reference.step()
+    assert_close(weights(model), weights(twin))
+
+
+def case_an_edit_that_cannot_be_followed_is_refused() -> None:
+    def by_a_number(parameter: Any) -> None:
+        parameter.grad.div_(parameter.grad.norm().item())
+
+    def through_memory(parameter: Any) -> None:
+        torch.from_dlpack(parameter.grad).clamp_(-0.01, 0.01)
+
+    for edit, has_optimizer in ((by_a_number, True), (through_memory, True), (EDITS[0], False)):
+        model = wrap(mlp(), clip_norm=0.5)
+        optimizer = sgd(model) if has_optimizer else None
+        loss_of(model, 0).backward()
+        (each(edit) if has_optimizer else edit)(model)
+        gradsync.Group().barrier()
+        with raises("edited in a way that cannot be undone"):
+            (optimizer or sgd(model)).step()
+        assert_close(weights(model), weights(mlp()), rtol=0, atol=0)
+
+
+def case_an_update_by_hand_is_clipped_beside_an_optimiser() -> None:
+    """The optimiser never steps, or it steps the other parameters."""
+    for steps in (False, True):
+        model, twin = wrap(mlp(), clip_norm=0.5), mlp()
+        optimizer, reference = sgd(model.module[2:] if steps else model), sgd(twin)
+        for number in range(3):
+            optimizer.zero_grad()
+            loss_of(model, number).backward()
+            update_by_hand((model.module[:2] if steps else model).parameters())
+            if steps:
+                optimizer.step()
+            serial_step(twin, reference, [number], 0.5)
+        assert_close(weights(model), weights(twin))
+
+
+def case_clipping_finds_the_scaler_of_master_copies() -> None:
+    """A scaler that is at work on something else does not count."""
+    for scales in (True, False):
+        model, twin = wrap(mlp(), clip_norm=0.5), mlp()
+        scaler, reference = torch.amp.GradScaler(DEVICE.type), sgd(twin)
+        masters = weights(model)
+        optimizer = torch.optim.SGD(masters, 0.05)
+        for number in range(3):
+            model.zero_grad()
+            overflows = scales and number == 0
+            loss = loss_of(model, number) * (1e38 if overflows and RANK == 1 else 1)
+            scaler.scale(loss_of(mlp(), 0)).backward()
+            (scaler.scale(loss) if scales else loss).backward()
+            for master, parameter in zip(masters, model.parameters(), strict=True):
+                master.grad = parameter.grad.clone()
+            if scales:
+                scaler.step(optimizer)
+                scaler.update()
+            else:
+                optimizer.step()
+            for master, parameter in zip(masters, model.parameters(), strict=True):
+                parameter.data.copy_(master)
+            if not overflows:
+                serial_step(twin, reference, [number], 0.5)
+        assert_close(weights(model), weights(twin))
+
+
+def case_an_update_by_hand_drops_the_rest_of_a_bad_step() -> None:
+    for skips in (True, False):
+        model, twin = wrap(mlp(), measure_norm=True), mlp()
+        for step in range(2):
+            for number in range(4):
+                is_bad = (step, number, RANK) == (0, 0, 1)
+                if is_bad and skips:
+                    model.skip()
+                context = model.no_sync() if number == 1 else contextlib.nullcontext()
+                with warnings.catch_warnings(record=True), context:
+                    (loss_of(model, number) * (torch.nan if is_bad and not skips else 1)).backward()
+                if RANK == 0:
+                    assert model.result.exchanged
+            update_by_hand(model.parameters())
+        serial_step(twin, sgd(twin), range(4))
+        assert_close(weights(model), weights(twin))
+        assert "grad" not in vars(nn.Parameter)
+
+
+def case_any_zeroing_ends_a_bad_step() -> None:
+    for zero in (lambda model: model.module.zero_grad(), each(lambda p: setattr(p, "grad", None))):
+        model, twin = wrap(mlp()), mlp()
+        optimizer = sgd(model)
+        model.skip()
+        loss_of(model, 0).backward()
+        zero(model)
+        loss_of(model, 1).backward()
+        optimizer.step()
+        serial_step(twin, sgd(twin), [1])
+        assert_close(weights(model), weights(twin))
