@@ -2,7 +2,7 @@
  *
  * It writes its process id to rankRANK when it starts, and to ofN-RANK whenever it is one of N. It
  * waits while hold-start exists, and before its first recovery while hold-recover does. The job
- * ends once `stop` exists. MACHINE is its host name, and GRADIENT what it adds to each step's
+ * ends once `stop` exists. MACHINE replaces its host name, and GRADIENT what it adds to each step's
  * maximum. With RESTORES it says that it has loaded its state. SIGUSR1 makes it leave the job, and
  * exit with 0. */
 #include "base/system.h"
@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #define REPLACES_LIBC __attribute__((visibility("default")))
@@ -28,7 +29,10 @@ static void wait_while(const char *path) {
 }
 
 REPLACES_LIBC int gethostname(char *name, size_t len) {
-    snprintf(name, len, "%s", variable("MACHINE", "only"));
+    struct utsname real;
+    if (uname(&real) != 0)
+        return -1;
+    snprintf(name, len, "%s", variable("MACHINE", real.nodename));
     return 0;
 }
 
