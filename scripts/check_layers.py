@@ -32,6 +32,7 @@ BELOW = {
     "src/core/reducer": ["src/core/group"],
     "src/core/recovery": ["src/core/reducer"],
     "src/core/checkpoint": ["src/core/group", "src/safetensors"],
+    "src/core/snapshot": ["src/core/checkpoint"],
     "src/cli/common": ["src/core/reducer"],
     "src/cli/layout": ["src/cli/common", "src/safetensors"],
     "src/cli/measure": ["src/cli/layout"],

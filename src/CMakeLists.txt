@@ -47,7 +47,8 @@ function(add_source_directories target)
 endfunction()
 
 add_source_directories(gradsync_internal net rules safetensors bootstrap control control/hub
-                       membership core/group core/reducer core/recovery core/checkpoint)
+                       membership core/group core/reducer core/recovery core/checkpoint
+                       core/snapshot)
 add_subdirectory(base)
 add_subdirectory(backend)
 add_subdirectory(cli)

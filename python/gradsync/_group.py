@@ -468,6 +468,30 @@ class Group:
         file, on = text("path", os.fsencode(path)), stream_for(stream, buffers, self._device)
         self._handle.call(library.gradsync_checkpoint_load, file, table, len(table), on)
 
+    def snapshot_take(self, tensors: Tensors, *, stream: Stream = None) -> None:
+        """Collective. Copies the arrays and Shards to the ranks' host memory, behind `stream`."""
+        table, buffers = self._list(tensors, writes=False)
+        on = stream_for(stream, buffers, self._device)
+        self._handle.call(library.gradsync_snapshot_take, table, len(table), on)
+
+    def snapshot_restore(self, tensors: Tensors, *, stream: Stream = None) -> bool:
+        """Collective; blocks. Fills the arrays and Shards from the latest whole snapshot.
+
+        Returns False, and changes nothing, if there is none yet.
+        """
+        table, buffers = self._list(tensors, writes=True)
+        found, on = ctypes.c_bool(), stream_for(stream, buffers, self._device)
+        self._handle.call(library.gradsync_snapshot_restore, table, len(table), on, found)
+        return found.value
+
+    def snapshot_save(self, path: str | os.PathLike[str]) -> None:
+        """Collective. Rank 0 writes the last snapshot as a checkpoint, while training goes on."""
+        self._handle.call(library.gradsync_snapshot_save, text("path", os.fsencode(path)))
+
+    def snapshot_wait(self) -> None:
+        """Collective; blocks until the last take and save are complete, or that save has failed."""
+        self._handle.call(library.gradsync_snapshot_wait)
+
     def mark_restored(self) -> None:
         """Lets ranks that replace a whole job go on, once the program has restored its state."""
         self._handle.call(library.gradsync_group_mark_restored)

@@ -249,6 +249,10 @@ SIGNATURES: dict[str, list[Any]] = {
     "reducer_tensor": [Status, Handle, c_size_t, POINTER(Tensor)],
     "checkpoint_save": [Status, Handle, c_char_p, POINTER(Tensor), c_size_t, Stream],
     "checkpoint_load": [Status, Handle, c_char_p, POINTER(Tensor), c_size_t, Stream],
+    "snapshot_take": [Status, Handle, POINTER(Tensor), c_size_t, Stream],
+    "snapshot_restore": [Status, Handle, POINTER(Tensor), c_size_t, Stream, POINTER(c_bool)],
+    "snapshot_save": [Status, Handle, c_char_p],
+    "snapshot_wait": [Status, Handle],
     "group_recover": [Status, Handle, POINTER(Tensor), c_size_t, Stream, POINTER(Recovery)],
 }
 

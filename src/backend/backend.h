@@ -8,6 +8,7 @@
 #ifndef GRADSYNC_BACKEND_BACKEND_H
 #define GRADSYNC_BACKEND_BACKEND_H
 
+#include "base/memory.h"
 #include "control/control.h"
 #include "rules/buffers.h"
 #include "rules/stages.h"
@@ -26,6 +27,25 @@ typedef struct gs_allocation {
     bool is_freed;   /* by the program, while a reducer still uses it */
     struct gs_allocation *next;
 } gs_allocation;
+
+/* ---- Pinned memory --------------------------------------------------------------------------- */
+
+/* Host memory to which a stream can copy while the host goes on. It too outlives a backend. */
+typedef gs_pages gs_pinned;
+
+typedef struct gs_copy {
+    void *to;
+    const void *from;
+    size_t bytes;
+} gs_copy;
+
+typedef struct gs_copy_list {
+    const gs_copy *of;
+    size_t count;
+    _Atomic uint64_t
+        *mark; /* in pinned memory; it gets `value`, which is not 0, after the copies */
+    uint64_t value;
+} gs_copy_list;
 
 /* ---- The table ------------------------------------------------------------------------------- */
 
@@ -188,6 +208,15 @@ typedef struct gs_backend_ops {
     /* Collective. Shares or registers the memory, and keeps its address and contents. */
     gradsync_status (*attach)(gs_backend *backend, gs_allocation *allocation, bool is_new);
     void (*deallocate)(gs_backend *backend, gs_allocation *allocation);
+
+    /* ---- Pinned memory ---- */
+    /* As `scratch`, these two may wait for the transfers of all of the process's ranks. The first
+     * replaces any *pinned, and its content; on failure too, core frees what is left there. */
+    gradsync_status (*allocate_pinned)(gs_backend *backend, size_t bytes, gs_pinned **pinned);
+    void (*free_pinned)(gs_backend *backend, gs_pinned *pinned);
+    /* Queues copies from the group's memory behind all earlier work. `stream` waits for them. */
+    gradsync_status (*copy_to_pinned)(gs_backend *backend, const gs_copy_list *list,
+                                      gradsync_stream stream);
 
     /* ---- Plain collectives: only if the group communicates. The count may be 0. ---- */
     /* ALL_REDUCE, BROADCAST, REDUCE_SCATTER or ALL_GATHER. `result` is NULL unless a reduce-scatter

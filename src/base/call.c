@@ -49,6 +49,10 @@ static const struct {
     [GS_CALL_CHECKPOINT_LOAD] = {"checkpoint_load", 0},
     [GS_CALL_RECOVER] = {"recover", 0},
     [GS_CALL_ALLOCATE] = {"allocate", 0},
+    [GS_CALL_SNAPSHOT_TAKE] = {"snapshot_take", 0},
+    [GS_CALL_SNAPSHOT_RESTORE] = {"snapshot_restore", 0},
+    [GS_CALL_SNAPSHOT_SAVE] = {"snapshot_save", 0},
+    [GS_CALL_SNAPSHOT_WAIT] = {"snapshot_wait", 0},
 };
 
 const char *gs_call_describe(const gs_call *call, char text[GS_CALL_TEXT_SIZE]) {

@@ -28,6 +28,10 @@ typedef enum gs_call_kind {
     GS_CALL_SPLIT,
     GS_CALL_RECOVER,
     GS_CALL_ALLOCATE,
+    GS_CALL_SNAPSHOT_TAKE,
+    GS_CALL_SNAPSHOT_RESTORE,
+    GS_CALL_SNAPSHOT_SAVE,
+    GS_CALL_SNAPSHOT_WAIT,
     GS_CALL_KINDS
 } gs_call_kind;
 

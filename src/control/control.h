@@ -6,6 +6,7 @@
 #define GRADSYNC_CONTROL_CONTROL_H
 
 #include "base/call.h"
+#include "base/checksum.h"
 #include "base/error.h"
 #include "base/wait.h"
 
@@ -33,6 +34,9 @@ static inline int gs_job_rank(const gs_rank_info *rank_info, int rank) {
 gradsync_status gs_control_join(const struct gs_rendezvous *rendezvous, double timeout_s,
                                 gs_interrupt *interrupt, gs_control **control);
 const gs_rank_info *gs_control_rank_info(const gs_control *control);
+/* A key for other connections among the ranks, which only those with the group's secret can know.
+ */
+gs_digest gs_control_derive_key(const gs_control *control, const gs_digest *nonce);
 
 /* Whether this process is a forked child of the one that the group belongs to. The group has then
  * failed, and its backend, whose threads and mappings are missing, must not be used. */

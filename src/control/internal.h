@@ -158,6 +158,7 @@ typedef struct gs_family_link {
 
 struct gs_control {
     gs_rank_info rank_info;
+    gs_digest key; /* the rendezvous's */
     _Atomic double timeout_s;
     pthread_mutex_t lock;
     pthread_cond_t changed; /* signalled after each turn of the thread, and at a failure */

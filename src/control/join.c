@@ -132,6 +132,7 @@ gradsync_status gs_control_join(const gs_rendezvous *rendezvous, double timeout_
                                                   : gs_control_create(rendezvous, &wait, control);
     if (status == GRADSYNC_OK) {
         (*control)->interrupt = NULL;
+        (*control)->key = rendezvous->key;
     } else {
         gs_control_destroy(*control);
         *control = NULL;
@@ -139,4 +140,8 @@ gradsync_status gs_control_join(const gs_rendezvous *rendezvous, double timeout_
     if (takes_turns)
         joining_process = 0;
     return status;
+}
+
+gs_digest gs_control_derive_key(const gs_control *control, const gs_digest *nonce) {
+    return gs_hmac(&control->key, nonce, sizeof *nonce);
 }

@@ -255,6 +255,30 @@ def case_checkpoints() -> None:
             group.checkpoint_save(f"{path}\0.new", {"step": step})
 
 
+def case_snapshots() -> None:
+    path, moment = DIRECTORY / "snapshot.safetensors", values(2, 5, rank=0, seed=1)
+    with join() as group:
+        weight, shard, step = zeros(2, 3), zeros(len(moment.ravel()[SHARD])), np.array(0)
+        restored = {"weight": weight, "moment": gradsync.Shard(shard, (2, 5)), "step": step}
+        assert group.snapshot_restore(restored) is False
+        taken = {
+            "weight": put(values(2, 3, rank=0)),
+            "moment": gradsync.Shard(put(moment.ravel()[SHARD]), (2, 5)),
+            "step": np.array(7),
+        }
+        group.snapshot_take(taken)
+        group.snapshot_save(path)
+        assert group.snapshot_restore(restored) is True
+        same(weight, values(2, 3, rank=0))
+        same(shard, moment.ravel()[SHARD])
+        assert step == 7
+        group.snapshot_wait()
+        np.testing.assert_equal(safetensors.numpy.load_file(path)["moment"], moment)
+        group.snapshot_save(DIRECTORY / "missing" / "snapshot.safetensors")
+        with refused("No such file"):
+            group.snapshot_wait()
+
+
 def case_a_first_recovery_broadcasts() -> None:
     with join() as group:
         weight, step = put(values(4)), np.array([RANK + 5])

@@ -66,6 +66,15 @@ static gradsync_status attach(gs_backend *backend, gs_allocation *allocation, bo
     BLOCK(backend, gs_cuda_attach(gs_group_of(backend), allocation, is_new));
 }
 
+static gradsync_status allocate_pinned(gs_backend *backend, size_t bytes, gs_pinned **pinned) {
+    BLOCK(backend, gs_cuda_allocate_pinned(gs_group_of(backend), bytes, pinned));
+}
+
+static gradsync_status copy_to_pinned(gs_backend *backend, const gs_copy_list *list,
+                                      gradsync_stream stream) {
+    QUEUE(backend, gs_cuda_copy_to_pinned(gs_group_of(backend), list, stream));
+}
+
 static gradsync_status collective(gs_backend *backend, const gs_logged_call *entry, void *data,
                                   void *result, gradsync_stream stream) {
     QUEUE(backend, gs_cuda_collective(gs_group_of(backend), entry, data, result, stream));
@@ -94,7 +103,7 @@ static gradsync_status replan(gs_exchanger *exchanger) {
     BLOCK(exchanger->backend, gs_cuda_replan(own(exchanger)));
 }
 
-/* These three go ahead even if the GPU cannot be made current: they cannot report it. */
+/* These four go ahead even if the GPU cannot be made current: they cannot report it. */
 static void release(gs_exchanger *exchanger) {
     gs_context_guard guard;
     gs_cuda_group *group = own(exchanger)->group;
@@ -107,6 +116,13 @@ static void deallocate(gs_backend *backend, gs_allocation *allocation) {
     gs_context_guard guard;
     (void)gs_cuda_enter(gs_group_of(backend), GS_GUARD_FOR_BLOCKING, &guard);
     gs_cuda_deallocate(gs_group_of(backend), allocation);
+    (void)gs_cuda_leave(gs_group_of(backend), &guard, GRADSYNC_OK);
+}
+
+static void free_pinned(gs_backend *backend, gs_pinned *pinned) {
+    gs_context_guard guard;
+    (void)gs_cuda_enter(gs_group_of(backend), GS_GUARD_FOR_BLOCKING, &guard);
+    gs_cuda_free_pinned(gs_group_of(backend), pinned);
     (void)gs_cuda_leave(gs_group_of(backend), &guard, GRADSYNC_OK);
 }
 
@@ -206,6 +222,9 @@ static const gs_backend_ops table = {
     .allocate = allocate,
     .attach = attach,
     .deallocate = deallocate,
+    .allocate_pinned = allocate_pinned,
+    .free_pinned = free_pinned,
+    .copy_to_pinned = copy_to_pinned,
 
     .collective = collective,
     .scalars = scalars,

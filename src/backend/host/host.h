@@ -313,4 +313,11 @@ gradsync_status gs_host_agree(gs_host_group *group, const gs_logged_call *entry,
 
 gradsync_status gs_host_barrier(gs_backend *backend, const gs_logged_call *entry);
 
+/* ---- Pinned memory --------------------------------------------------------------------------- */
+
+gradsync_status gs_host_allocate_pinned(gs_backend *backend, size_t bytes, gs_pinned **pinned);
+void gs_host_free_pinned(gs_backend *backend, gs_pinned *pinned);
+gradsync_status gs_host_copy_to_pinned(gs_backend *backend, const gs_copy_list *list,
+                                       gradsync_stream stream);
+
 #endif

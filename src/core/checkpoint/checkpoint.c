@@ -47,7 +47,15 @@ gradsync_status gs_checkpoint_share_status(gs_checkpoint *self, gradsync_status 
     return gs_error((gradsync_status)word, "%.*s", GS_MESSAGE_SIZE - 1, message);
 }
 
-static gradsync_status check_fit_for_a_file(const gs_tensor_list *tensors) {
+static gradsync_status check_count(size_t num_tensors) {
+    if (num_tensors > GS_MAX_FILE_TENSORS)
+        return gs_error(GRADSYNC_ERR_ARGUMENT, "num_tensors is %zu; a checkpoint's limit is %d",
+                        num_tensors, GS_MAX_FILE_TENSORS);
+    return GRADSYNC_OK;
+}
+
+gradsync_status gs_check_fit_for_a_file(const gs_tensor_list *tensors) {
+    GS_TRY(check_count(tensors->count));
     size_t room = PTRDIFF_MAX - GS_MAX_HEADER_BYTES - GS_HEADER_PREFIX_BYTES;
     for (const gradsync_tensor *tensor = tensors->of; tensor < tensors->of + tensors->count;
          tensor++) {
@@ -77,14 +85,12 @@ static gradsync_status check_arguments(gs_checkpoint *self, const gradsync_tenso
     GS_TRY(gs_group_is_capturing(self->group, self->stream, &capturing));
     if (capturing)
         return gs_error(GRADSYNC_ERR_UNSUPPORTED, "%s blocks, so a graph cannot capture it", call);
-    if (num_tensors > GS_MAX_FILE_TENSORS)
-        return gs_error(GRADSYNC_ERR_ARGUMENT, "num_tensors is %zu; a checkpoint's limit is %d",
-                        num_tensors, GS_MAX_FILE_TENSORS);
+    GS_TRY(check_count(num_tensors));
     GS_TRY(gs_tensor_list_read(self->group, tensors, num_tensors, &self->tensors));
     const gs_reducer_calls *reducers = self->saving ? self->group->reducer_calls : NULL;
     for (size_t id = 0; reducers && id < self->tensors.count; id++)
         GS_TRY(reducers->check_saved(self->group, &self->tensors.of[id]));
-    return check_fit_for_a_file(&self->tensors);
+    return gs_check_fit_for_a_file(&self->tensors);
 }
 
 /* The ranks meet before and after they allocate, so that no transfer is under way meanwhile. */

@@ -31,6 +31,9 @@ typedef struct gs_checkpoint {
 gradsync_status gs_checkpoint_run(gs_checkpoint request, const gradsync_tensor *tensors,
                                   size_t num_tensors, gradsync_status (*run)(gs_checkpoint *));
 
+/* Refuses names and sizes that a file cannot hold. */
+gradsync_status gs_check_fit_for_a_file(const gs_tensor_list *tensors);
+
 /* Collective. Returns rank 0's `status` on every rank, with its message. */
 gradsync_status gs_checkpoint_share_status(gs_checkpoint *self, gradsync_status status);
 /* Rank 0 calls this while the others wait in that function, each time that the disk has done some
@@ -139,5 +142,25 @@ gradsync_status gs_new_file_complete(gs_new_file *file);
 gradsync_status gs_new_file_publish(gs_new_file *file);
 /* Removes the file unless it has been published. */
 void gs_new_file_close(gs_new_file *file);
+
+/* ---- Writing tensors ------------------------------------------------------------------------- */
+
+/* A new file, and the tensors' places in it. The calls come in the order in which they are
+ * declared, and the file is completed and published before the last. */
+typedef struct gs_writer {
+    const gs_tensor_list *tensors;
+    size_t *order;            /* the ids, as the data lies in the file */
+    gs_placement *placements; /* by id */
+    size_t data_at, data_bytes;
+    gs_new_file file;
+} gs_writer;
+
+/* Close the writer even if this fails. */
+gradsync_status gs_writer_plan(gs_writer *self, const gs_tensor_list *tensors);
+gradsync_status gs_writer_create(gs_writer *self, const char *path);
+/* A gs_file_access. It takes each tensor's bytes in order. */
+gradsync_status gs_writer_write_piece(void *writer, const gs_piece *piece, char *bytes);
+gradsync_status gs_writer_write_header(gs_writer *self);
+void gs_writer_close(gs_writer *self);
 
 #endif

@@ -316,6 +316,8 @@ gradsync_status gradsync_group_local(const gradsync_group_config *config, gradsy
 /* ---- Destroying ------------------------------------------------------------------------------ */
 
 static void leave(gradsync_group *group) {
+    if (group->snapshots)
+        group->snapshots->close(group);
     gs_elastic_leave(group->elastic);
     group->elastic = NULL;
     gs_control_leave(gs_control_of(group));

@@ -27,6 +27,9 @@ gradsync_status gs_admit_newcomer(const gradsync_group *group) {
     const gradsync_group *job = gs_whole_job_of(group);
     if (!job || !gs_newcomer_waits(job))
         return GRADSYNC_OK;
+    /* The failure would end the save, so the newcomer waits for it. */
+    if (job->snapshots && job->snapshots->is_saving(job))
+        return GRADSYNC_OK;
     uint64_t newcomer = atomic_exchange(&job->elastic->admission.newcomer, 0);
     GS_TRY(gs_control_propagate(gs_control_of(group), gs_group_wait(group)));
     return gs_control_fail(gs_control_of(job), GRADSYNC_ERR_JOINED,
@@ -120,6 +123,8 @@ gs_interrupt gs_elastic_interrupt(gs_elastic *elastic) {
 
 gradsync_status gs_elastic_regroup(gradsync_group *group, gs_place *place) {
     gs_elastic *elastic = group->elastic;
+    if (group->snapshots)
+        group->snapshots->disconnect(group);
     gs_interrupt interrupt = gs_elastic_interrupt(elastic);
     gs_wait wait = gs_wait_start(gs_control_timeout(gs_control_of(group)), &interrupt);
     return gs_agent_regroup(elastic->agent, wait, place);

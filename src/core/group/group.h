@@ -67,12 +67,20 @@ typedef struct gs_reducer_calls {
     gradsync_status (*check_saved)(const gradsync_group *group, const gradsync_tensor *tensor);
 } gs_reducer_calls;
 
+/* A group's snapshots embed this first. */
+typedef struct gs_snapshot_hooks {
+    void (*disconnect)(gradsync_group *group); /* before the generation ends */
+    void (*close)(gradsync_group *group);      /* completes a save, and frees them */
+    bool (*is_saving)(const gradsync_group *group);
+} gs_snapshot_hooks;
+
 /* The handle that a program holds. Whatever depends on the members is in the generation. */
 struct gradsync_group {
     _Atomic(gs_generation *) generation;
     atomic_int control_holders; /* other threads that may be using the generation's control */
     struct gs_elastic *elastic; /* NULL without min_workers */
     struct gs_training_state *training_state; /* NULL without min_workers */
+    gs_snapshot_hooks *snapshots;             /* NULL until the first call on them */
     gradsync_reducer *reducers;               /* a list, in the order of their creation */
     gradsync_reducer
         *model_reducers; /* a list of those that have this group as their model_group */
@@ -194,6 +202,7 @@ typedef struct gs_training_state {
     bool load_has_failed;
     bool is_in_checkpoint;        /* a newcomer must not cut a save or a load short */
     bool has_verdict, has_waited; /* the program has shown that it can guard its update so */
+    bool relies_on_snapshots;     /* so the recovery under way has no state to keep whole */
     int groups;
     const gradsync_group *whole_job; /* the group with min_workers among them, or NULL */
     gs_write *writes;                /* a log of those that may be incomplete */
@@ -244,6 +253,7 @@ typedef struct gs_job_history {
     uint64_t lost, joined;       /* totals */
     uint64_t progress;           /* changes with every step */
     uint64_t recoveries_in_vain; /* since then */
+    uint64_t snapshot;           /* a digest of the last one that was whole, or 0 */
 } gs_job_history;
 
 /* What one rank brings to a recovery, beside its tensors and counters. */
@@ -420,6 +430,9 @@ typedef struct gs_tensor_list {
 /* Refuses a name that is empty or too long. */
 gradsync_status gs_check_tensor_name(const char *name, size_t index);
 
+/* Reads and checks one element, without allocating. */
+gradsync_status gs_tensor_read(const gradsync_group *group, const gradsync_tensor *tensors,
+                               size_t index, gradsync_tensor *tensor);
 /* Not collective. Free the list even if this fails. */
 gradsync_status gs_tensor_list_read(const gradsync_group *group, const gradsync_tensor *tensors,
                                     size_t num_tensors, gs_tensor_list *list);

@@ -1,4 +1,4 @@
-/* Checking and comparing the lists of tensors that recovery and checkpoints take. */
+/* Checking and comparing the lists of tensors that recovery, checkpoints and snapshots take. */
 #include "core/group/group.h"
 
 #include "base/dtype.h"
@@ -87,6 +87,14 @@ static gradsync_status check_distinct_names(const gs_tensor_list *list) {
     return status;
 }
 
+gradsync_status gs_tensor_read(const gradsync_group *group, const gradsync_tensor *tensors,
+                               size_t index, gradsync_tensor *tensor) {
+    GS_TRY(gs_read_element("gradsync_tensor", tensors, index, tensor, sizeof *tensor));
+    GS_TRY(gs_check_tensor_name(tensor->name, index));
+    gradsync_status status = check_tensor(group, tensor);
+    return status == GRADSYNC_OK ? status : gs_prefix_error(status, "tensor \"%s\"", tensor->name);
+}
+
 gradsync_status gs_tensor_list_read(const gradsync_group *group, const gradsync_tensor *tensors,
                                     size_t num_tensors, gs_tensor_list *list) {
     *list = (gs_tensor_list){0};
@@ -98,14 +106,8 @@ gradsync_status gs_tensor_list_read(const gradsync_group *group, const gradsync_
     list->of = calloc(num_tensors + 1, sizeof *list->of);
     if (!list->of)
         return gs_out_of_memory("the list of tensors");
-    for (; list->count < num_tensors; list->count++) {
-        gradsync_tensor *tensor = &list->of[list->count];
-        GS_TRY(gs_read_element("gradsync_tensor", tensors, list->count, tensor, sizeof *tensor));
-        GS_TRY(gs_check_tensor_name(tensor->name, list->count));
-        gradsync_status status = check_tensor(group, tensor);
-        if (status != GRADSYNC_OK)
-            return gs_prefix_error(status, "tensor \"%s\"", tensor->name);
-    }
+    for (; list->count < num_tensors; list->count++)
+        GS_TRY(gs_tensor_read(group, tensors, list->count, &list->of[list->count]));
     return check_distinct_names(list);
 }
 

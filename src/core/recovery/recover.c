@@ -119,7 +119,7 @@ static gradsync_status check_tensors(const gs_tensor_list *tensors) {
         if (tensors->of[index].sharded)
             return gs_error(GRADSYNC_ERR_UNSUPPORTED,
                             "recover cannot take the sharded tensor \"%s\": a lost rank's shard "
-                            "must come from a checkpoint",
+                            "must come from a snapshot or a checkpoint",
                             tensors->of[index].name);
     return GRADSYNC_OK;
 }

@@ -245,10 +245,11 @@ static gradsync_status explain_lack_of_source(const resync *state) {
                     told.cause);
 }
 
-/* Without a reducer to count steps, only the tensors show that the job has got further. */
+/* Without a reducer to count steps, only the tensors or a snapshot show that the job has got
+ * further. */
 static gs_job_history history_to_offer(const resync *state) {
     gs_job_history history = state->replica_status->history;
-    uint64_t progress = gs_reducers_progress(state->group).exchanges;
+    uint64_t progress = gs_reducers_progress(state->group).exchanges + history.snapshot;
     for (size_t index = 0; !state->group->reducers && index < state->replicas->count; index++)
         progress = gs_mix(progress, state->own[index]);
     if (progress != history.progress)

@@ -103,15 +103,21 @@ static void check_writes(const gradsync_group *group, const gs_state_ranges *ran
 }
 
 void gs_wholeness_check(const gradsync_group *group, const gs_state_ranges *ranges) {
+    gs_training_state *state = group->training_state;
+    state->relies_on_snapshots = group->snapshots && ranges->count == 0;
+    if (state->relies_on_snapshots)
+        state->load_has_failed = false;
     check_origin(group, ranges);
-    check_writes(group, ranges);
-    group->training_state->count = 0;
+    if (!state->relies_on_snapshots)
+        check_writes(group, ranges);
+    state->count = 0;
 }
 
 /* A program that goes by results has learnt of the first failed exchange before it made another. */
 void gs_wholeness_check_guard(const gradsync_reducer *reducer, uint64_t failed_exchanges) {
     const gs_training_state *state = reducer->group->training_state;
-    if (!reducer->group->elastic || reducer->layout.holds_state || state->has_verdict)
+    if (!reducer->group->elastic || reducer->layout.holds_state || state->has_verdict ||
+        state->relies_on_snapshots)
         return;
     if (failed_exchanges > (state->has_waited ? 1 : 0))
         spoil(&reducer->group->elastic->own, unguarded);

@@ -299,6 +299,13 @@ gradsync_status gs_cuda_copy(gs_cuda_group *group, void *device, void *host, siz
                              bool to_host, cudaStream_t stream);
 gradsync_status gs_cuda_scratch(gs_cuda_group *group, void **scratch);
 
+/* ---- Pinned memory --------------------------------------------------------------------------- */
+
+gradsync_status gs_cuda_allocate_pinned(gs_cuda_group *group, size_t bytes, gs_pinned **pinned);
+void gs_cuda_free_pinned(gs_cuda_group *group, gs_pinned *pinned);
+gradsync_status gs_cuda_copy_to_pinned(gs_cuda_group *group, const gs_copy_list *list,
+                                       cudaStream_t stream);
+
 /* ---- Recovery -------------------------------------------------------------------------------- */
 
 /* What a recovery needs of a rank's GPU, apart from its reducers. */
