@@ -11,7 +11,7 @@ void deep_create(deep_network *net) {
         fail("large_model", "there are more replicas than rows in a batch");
     net->first_row = net->replica * BATCH / net->replicas;
     net->rows = (net->replica + 1) * BATCH / net->replicas - net->first_row;
-    net->random = 1;
+    net->shuffled_for = -1;
     net->data = net->on->allocate(sizeof *net->data);
     /* All activations lie in one allocation, which starts at `zeros`. */
     const int size = BATCH * PIXELS;
@@ -62,10 +62,12 @@ void deep_print(const deep_network *net, int layer, const float *weights, int fi
         fprintf(file, "%d %.9g\n", number_of(net, layer, first + i), own[i]);
 }
 
-void deep_start_step(deep_network *net, int step) {
+/* Each epoch has a seed of its own, so that training can go on from any step. */
+void deep_start_step(deep_network *net, int epoch, int step) {
     static dataset shuffled;
-    if (step == 0) {
-        load_shuffled(&shuffled, &net->random);
+    if (net->shuffled_for != epoch) {
+        net->shuffled_for = epoch;
+        load_shuffled(&shuffled, &(uint64_t){(uint64_t)epoch + 1});
         net->on->copy(net->data, &shuffled, sizeof shuffled);
     }
     net->inputs[0] = net->data->images[step * BATCH + net->first_row];

@@ -23,7 +23,7 @@ typedef struct deep_network {
     void *context;
 
     int first_row, rows; /* this replica's share of a batch */
-    uint64_t random;
+    int shuffled_for;    /* an epoch */
     dataset *data;
     float *inputs[DEPTH], *hidden[HEAD];
     float *logits, *deltas, *hidden_deltas, *branch, *zeros, *losses;
@@ -39,7 +39,7 @@ void deep_initialise(const deep_network *net, int layer, float *weights, int fir
 void deep_print(const deep_network *net, int layer, const float *weights, int first, int count,
                 FILE *file);
 
-void deep_start_step(deep_network *net, int step);
+void deep_start_step(deep_network *net, int epoch, int step);
 /* Call these for each layer, forward from the first and backward from the last. */
 void deep_forward(deep_network *net, int layer, const float *weights);
 void deep_backward(deep_network *net, int layer, const float *weights, float *gradients);

@@ -118,10 +118,12 @@ static bool lose_power(int rank) {
     if (!await_full_group())
         return false;
     pause_at_random();
+    shared->is_without_power = true;
     bool is_cut = set_link(machine, false);
     kill_ranks(2 * machine, 2);
     if (!is_cut || !await_audits(&shared->audits) || !set_link(machine, true))
         return false;
+    shared->is_without_power = false;
     restart_ranks(2 * machine, 2);
     return true;
 }
@@ -146,6 +148,8 @@ static bool inject_faults(void) {
         int rank = (int)draw(SOAK_RANKS);
         goes_on = faults[draw(count)](rank);
     }
+    if (goes_on && kind->is_sharded && kind->machines == 2)
+        goes_on = lose_power((int)draw(SOAK_RANKS));
     goes_on = goes_on && await_full_group();
     shared->must_end = true;
     return goes_on;
@@ -166,12 +170,13 @@ static job_end run_soak_job(soak_kind kind, uint64_t seed) {
     shared = shared_memory(sizeof *shared);
     shared->kind = kind;
     shared->seed = seed;
-    job_outcome outcome = run_job((job){.run = train_through_faults,
-                                        .ranks = {SOAK_RANKS},
-                                        .input = shared,
-                                        .joins_itself = true,
-                                        .schedule = (unsigned)seed,
-                                        .supervise = inject_faults});
+    job_outcome outcome =
+        run_job((job){.run = kind.is_sharded ? train_shards_through_faults : train_through_faults,
+                      .ranks = {SOAK_RANKS},
+                      .input = shared,
+                      .joins_itself = true,
+                      .schedule = (unsigned)seed,
+                      .supervise = inject_faults});
     if (outcome.end == JOB_FAILED)
         fprintf(stderr, "GRADSYNC_TEST_SEED=%d fails\n", (int)seed);
     CHECK(nftw(directory, remove_file, 4, FTW_DEPTH | FTW_PHYS) == 0);
@@ -216,3 +221,5 @@ SOAK(recovery_soak, slow_ranks, 5, .has_slow_ranks = true)
 SOAK(recovery_soak, slow_starts, 6, .has_slow_starts = true)
 SOAK(gpusim_recovery_soak, three_machines, 7, .machines = 3, .saves = true)
 SOAK(gpusim_recovery_soak, two_machines, 8, .machines = 2, .saves = true)
+SOAK(recovery_soak, sharded, 21, .is_sharded = true)
+SOAK(gpusim_recovery_soak, sharded_on_two_machines, 22, .machines = 2, .is_sharded = true)

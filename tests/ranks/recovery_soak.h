@@ -8,7 +8,9 @@
 
 enum {
     SOAK_RANKS = 4,
-    SOAK_MIN_WORKERS = 2
+    SOAK_MIN_WORKERS = 2,
+    SOAK_WIDTH = 1500,
+    SOAK_DATA = MAX_TRAINED_STEPS + SOAK_WIDTH
 };
 
 #define SOAK_TIMEOUT_S 1.0
@@ -26,6 +28,7 @@ typedef struct soak_kind {
     bool saves;
     bool loads; /* it also goes back to its checkpoint, and all its ranks are killed at once */
     bool is_local_sgd;
+    bool is_sharded; /* it goes back to snapshots, and saves them in the background */
     bool has_slow_ranks, has_slow_starts;
     const graph_calls *graphs;
 } soak_kind;
@@ -41,6 +44,9 @@ typedef struct soak_job {
     _Atomic double delay_s[SOAK_RANKS];   /* before its next step */
     atomic_int audits, full_audits;       /* in the second, all ranks took part */
     atomic_bool must_end;
+    atomic_bool is_without_power;    /* a machine is */
+    _Atomic int64_t newest_snapshot; /* the step of one that was whole */
+    atomic_bool has_lost_a_snapshot;
 } soak_job;
 
 static inline int machine_of(const soak_kind *kind, int rank) {
@@ -49,6 +55,14 @@ static inline int machine_of(const soak_kind *kind, int rank) {
 
 /* The ranks' `run`, with a soak_job as its input. */
 void train_through_faults(void);
+void train_shards_through_faults(void);
+
+/* What those two share. */
+void prepare_to_join(const soak_kind *kind);
+/* Fills SOAK_DATA elements with the sum of a rank's samples. */
+void deal_shares(tensor data, int rank, int ranks);
+double replayed_weight(size_t index, size_t steps);
+void count_audit(soak_job *of);
 
 /* Runs that many jobs of the kind, or the one of GRADSYNC_TEST_SEED. */
 void soak(soak_kind kind, uint64_t first_seed, int jobs);

@@ -8,12 +8,11 @@
 
 enum {
     BATCH = 12,
-    WIDTH = 1500,
-    DATA = MAX_TRAINED_STEPS + WIDTH,
     STEPS_PER_AUDIT = 2
 };
 
-/* Step s subtracts elements s to s + WIDTH of each sample from SUMS, and 1 for each from SEEN. */
+/* Step s subtracts elements s to s + SOAK_WIDTH of each sample from SUMS, and 1 for each from SEEN.
+ */
 enum {
     SUMS,
     SEEN,
@@ -49,34 +48,42 @@ static double share_at(int rank, int ranks, size_t index) {
     return sum;
 }
 
+void deal_shares(tensor data, int rank, int ranks) {
+    static double shares[SOAK_DATA];
+    for (size_t index = 0; index < SOAK_DATA; index++)
+        shares[index] = share_at(rank, ranks, index);
+    put(data, shares);
+}
+
+double replayed_weight(size_t index, size_t steps) {
+    static double before[SOAK_DATA + 1];
+    for (size_t at = 0; before[SOAK_DATA] == 0; at++)
+        before[at + 1] = before[at] + share_at(0, 1, at);
+    return before[index] - before[index + steps];
+}
+
 /* With local SGD every rank takes the whole batch, so that averaging must change nothing. */
 static void deal_samples(void) {
-    static double shares[DATA];
     int rank = own.kind->is_local_sgd ? 0 : gradsync_rank(me.group);
     int ranks = own.kind->is_local_sgd ? 1 : gradsync_num_workers(me.group),
         samples = BATCH / ranks;
-    for (size_t index = 0; index < DATA; index++)
-        shares[index] = share_at(rank, ranks, index);
-    put(own.data[SUMS], shares);
+    deal_shares(own.data[SUMS], rank, ranks);
     fill(own.data[SEEN], samples);
 }
 
 /* Returns the step that the weights are those of. */
 static int64_t compare_with_replay(void) {
-    static float sums[WIDTH];
-    static double before[DATA + 1];
+    static float sums[SOAK_WIDTH];
     float seen = 0;
-    for (size_t index = 0; before[DATA] == 0; index++)
-        before[index + 1] = before[index] + share_at(0, 1, index);
     me.memory->download(&seen, own.weights[SEEN].data, sizeof seen, me.stream);
     me.memory->download(sums, own.weights[SUMS].data, sizeof sums, me.stream);
     CHECK_THAT(seen <= 0 && seen > -BATCH * MAX_TRAINED_STEPS && fmodf(seen, BATCH) == 0,
                "%g samples were seen", (double)-seen);
     size_t step = (size_t)-seen / BATCH;
-    for (size_t index = 0; index < WIDTH; index++)
-        CHECK_THAT(sums[index] == before[index] - before[index + step],
+    for (size_t index = 0; index < SOAK_WIDTH; index++)
+        CHECK_THAT(sums[index] == replayed_weight(index, step),
                    "weight %zu is %g after %zu steps, but %g in a serial replay", index,
-                   (double)sums[index], step, before[index] - before[index + step]);
+                   (double)sums[index], step, replayed_weight(index, step));
     return (int64_t)step;
 }
 
@@ -164,13 +171,21 @@ static gradsync_status take_step(void) {
     bool reads_result = own.job->seed % 2;
     sleep_for(0.02 + atomic_exchange(&own.job->delay_s[me.rank], 0));
     CHECK(own.step < MAX_TRAINED_STEPS);
-    copy_tensor(own.input, slice(own.data[SUMS], (size_t)own.step++, WIDTH), me.stream);
+    copy_tensor(own.input, slice(own.data[SUMS], (size_t)own.step++, SOAK_WIDTH), me.stream);
     if (own.kind->is_local_sgd)
         return take_inner_step();
     if (!own.graph)
         return exchange_and_update(reads_result);
     own.kind->graphs->launch(own.graph);
     return reads_result ? gradsync_reducer_result(own.net.reducer, &result) : GRADSYNC_OK;
+}
+
+void count_audit(soak_job *of) {
+    int ranks = gradsync_num_workers(me.group);
+    CHECK(ranks >= SOAK_MIN_WORKERS);
+    of->has_state[me.rank] = true;
+    of->audits++;
+    of->full_audits += ranks == SOAK_RANKS;
 }
 
 /* Every rank has completed this step, so no later generation can end on it again, unless it has
@@ -182,10 +197,7 @@ static void audit(void) {
     CHECK_THAT(atomic_compare_exchange_strong(&own.job->groups[own.step], &entry, group) ||
                    entry == group || own.kind->loads,
                "another group has trained step %d", (int)own.step);
-    CHECK(ranks >= SOAK_MIN_WORKERS);
-    own.job->has_state[me.rank] = true;
-    own.job->audits++;
-    own.job->full_audits += ranks == SOAK_RANKS;
+    count_audit(own.job);
 }
 
 static gradsync_status train_until_the_end(void) {
@@ -226,33 +238,37 @@ static void give_up_unless_ok(gradsync_status status) {
 
 static void set_up(void) {
     static const char *const names[] = {"sums", "seen"};
-    static const size_t sizes[] = {WIDTH, 3};
+    static const size_t sizes[] = {SOAK_WIDTH, 3};
     bool is_local = own.kind->is_local_sgd;
     own.net = DRAFT(CONFIG(.op = is_local ? GRADSYNC_AVERAGE : GRADSYNC_SUM,
                            .sync_every = is_local ? 3 : 1, .measure_norm = !is_local,
                            .bucket_bytes = 4096, .in_place_bytes = 1024),
-                    F32(WIDTH), F32(3));
+                    F32(SOAK_WIDTH), F32(3));
     for (size_t id = 0; id < WEIGHTS; id++) {
         own.weights[id] = is_local ? own.net.tensors[id] : new_tensor(GRADSYNC_F32, sizes[id]);
         fill(own.weights[id], me.rank || me.restarts ? 77 : 0);
-        own.data[id] = new_tensor(GRADSYNC_F32, id == SUMS ? DATA : sizes[id]);
+        own.data[id] = new_tensor(GRADSYNC_F32, id == SUMS ? SOAK_DATA : sizes[id]);
         own.state[id] = state_tensor(names[id], own.weights[id]);
     }
     own.state[POSITIONS] = state_tensor("positions", (tensor){&own.positions, 2, GRADSYNC_I64});
     own.state[POSITIONS].on_host = true;
-    own.input = new_tensor(GRADSYNC_F32, WIDTH);
+    own.input = new_tensor(GRADSYNC_F32, SOAK_WIDTH);
     own.always = allocate(sizeof *own.always);
     me.memory->upload(own.always, &(gradsync_verdict){.apply = 1, .scale = 1}, sizeof *own.always,
                       me.stream);
     own.recovery.struct_size = sizeof own.recovery;
 }
 
-static void start(void) {
-    if (own.kind->machines)
-        move_to_machine(machine_of(own.kind, me.rank));
-    if (own.kind->machines == 2)
+void prepare_to_join(const soak_kind *kind) {
+    if (kind->machines)
+        move_to_machine(machine_of(kind, me.rank));
+    if (kind->machines == 2)
         setenv("GRADSYNC_WITNESS", ".", true);
     me.config.min_workers = SOAK_MIN_WORKERS;
+}
+
+static void start(void) {
+    prepare_to_join(own.kind);
     if (own.kind->loads)
         me.config.timeout_s = 8;
     start_slowly(1);
