@@ -302,7 +302,7 @@ void train_through_faults(void) {
             own.graph = graphs->capture(queue_step);
         /* A rank that misses the last vote finds the others gone. */
         ends = train_until_the_end() == GRADSYNC_OK || own.job->must_end;
-        if (graphs)
+        if (graphs && own.graph)
             graphs->destroy(own.graph);
     }
     if (own.kind->saves)
