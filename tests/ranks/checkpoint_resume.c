@@ -114,3 +114,26 @@ Test(checkpoint_resume, four_ranks_go_on_as_three_or_one) {
     cr_assert_lt(distance(weights_after(3, true, LAST_STEP), uninterrupted), 1e-5);
     cr_assert_lt(distance(weights_after(1, true, LAST_STEP), uninterrupted), 1e-5);
 }
+
+/* In the second variant the reducer's own state is loaded first, and has the outer weights. */
+RANK_TEST(checkpoint_resume, loaded_weights_outdate_the_outer_ones, .ranks = {2}, .variants = 2) {
+    model weights = MODEL(CONFIG(.outer_rate = 0.5), F32(10));
+    gradsync_tensor state = TENSOR(.name = "w", .data = weights.tensors[0].data, .count = 10);
+    char saved[4096];
+    size_t size = sizeof saved;
+    fill_model(weights, 100);
+    OK(gradsync_reducer_broadcast(weights.reducer, 0, me.stream));
+    OK(gradsync_checkpoint_save(me.group, PATH, &state, 1, me.stream));
+    OK(gradsync_reducer_save(weights.reducer, saved, &size));
+    fill_model(weights, 0);
+    OK(gradsync_reducer_broadcast(weights.reducer, 0, me.stream));
+    if (me.variant)
+        OK(gradsync_reducer_load(weights.reducer, saved, size));
+    OK(gradsync_checkpoint_load(me.group, PATH, &state, 1, me.stream));
+    if (!me.variant) {
+        BAD_ORDER(gradsync_reducer_finish(weights.reducer, me.stream), "a load of the weights");
+        OK(gradsync_reducer_broadcast(weights.reducer, 0, me.stream));
+    }
+    OK(gradsync_reducer_finish(weights.reducer, me.stream));
+    CHECK_ALL(weights.tensors[0], 100);
+}

@@ -1,6 +1,7 @@
 /* Layers that take turns in a buffer: no call may answer with another layer's values. */
 #include "checkpoint_fixture.h"
 #include "harness/layers.h"
+#include "harness/trainer.h"
 
 #include <sys/mman.h>
 
@@ -139,6 +140,19 @@ RANK_TEST(shared_buffers_in_files, a_save_takes_no_layer_for_another, .ranks = {
     OK(await_layer(weights, 2));
     BAD_ARGUMENT(save_state((training_state){&first, 1}, PATH), "\"layer0\"", "\"layer6\"",
                  "shard");
+}
+
+RANK_TEST(shared_buffers_in_files, a_load_of_a_shard_outdates_its_layer, .ranks = {2}) {
+    stack weights = new_weights();
+    gradsync_tensor shard = state_tensor(
+        "w", (tensor){weights.shards[0].data, weights.net.tensors[0].count, GRADSYNC_F32});
+    shard.sharded = true;
+    OK(prefetch_layer(weights, 0));
+    OK(await_layer(weights, 0));
+    OK(save_state((training_state){&shard, 1}, PATH));
+    OK(await_layer(weights, 0));
+    OK(gradsync_checkpoint_load(me.group, PATH, &shard, 1, me.stream));
+    BAD_ORDER(await_layer(weights, 0), "\"layer0\"", "prefetched");
 }
 
 /* ---- Allocated memory that is freed too soon ------------------------------------------------- */

@@ -217,6 +217,29 @@ RANK_TEST(whole_state, a_gather_or_load_that_never_began_leaves_it_incomplete, .
     FAILS(recover(weights.tensors[0]), GRADSYNC_ERR_PEER, me.variant ? "load" : "gather");
 }
 
+/* The variants: no gather follows; one does; the step is skipped; only a counter is named. */
+RANK_TEST(whole_state, so_does_a_sharded_exchange_without_its_gather, .ranks = {3}, .variants = 4,
+          .joins_itself = true) {
+    join_recoverably();
+    model gradients = MODEL(CONFIG(.sharded = true), F32(300)), weights = MODEL(DEFAULTS, F32(300));
+    tensor named = me.variant == 3 ? new_filled(GRADSYNC_F32, 1, 0) : weights.tensors[0];
+    fill_model(gradients, 1);
+    fill_model(weights, 0);
+    OK(recover(named));
+    if (me.variant == 2)
+        OK(gradsync_reducer_skip(gradients.reducer));
+    OK(try_step(gradients));
+    if (me.variant == 1)
+        OK(gradsync_reducer_gather(weights.reducer, me.stream));
+    OK(gradsync_wait(me.group));
+    lose_during_next_call(2);
+    await_loss();
+    if (me.variant == 0)
+        FAILS(recover(named), GRADSYNC_ERR_PEER, "no gather has followed");
+    else
+        OK(recover(named));
+}
+
 /* The tensors are large enough to go in place, or lie in allocated memory. */
 RANK_TEST(whole_state, local_sgd_survives_without_an_option, .ranks = {3}, .variants = 2,
           .joins_itself = true) {
@@ -393,6 +416,60 @@ RANK_TEST(whole_state, nor_a_ranks_inner_steps, .ranks = {3}, .joins_itself = tr
     CHECK_ALL(weights.tensors[0], 0.5 * (double)state_of(weights).current_step);
 }
 
+/* Each half of the weights is updated after its own sum. In the second variant, a sum that is never
+ * repeated comes first. */
+RANK_TEST(whole_state, nor_does_it_cut_between_the_sums_of_a_step, .ranks = {3}, .variants = 2,
+          .joins_itself = true, .supervise = replace_rank_2) {
+    int64_t updates[2] = {0};
+    gradsync_tensor state = TENSOR(.name = "updates", .data = updates, .count = 2,
+                                   .dtype = GRADSYNC_I64, .on_host = true);
+    join_recoverably();
+    tensor gradients = new_filled(GRADSYNC_F32, 12, 0);
+    if (me.restarts)
+        announce();
+    else
+        lose_rank_2_and_go_on(&state);
+    if (me.variant && !me.restarts)
+        OK(gradsync_sync_gradients(me.group, gradients.data, 12, me.stream));
+    gradsync_status status = GRADSYNC_OK;
+    for (size_t half = 0; !me.restarts && status == GRADSYNC_OK; half ^= 1) {
+        if (half == 1 && updates[1] == 1)
+            await_application();
+        status =
+            gradsync_sync_gradients(me.group, slice(gradients, 6 * half, 6).data, 6, me.stream);
+        if (status == GRADSYNC_OK)
+            status = gradsync_wait(me.group);
+        updates[half] += status == GRADSYNC_OK;
+    }
+    OK(gradsync_group_recover(me.group, &state, 1, me.stream, NULL));
+    CHECK(gradsync_num_workers(me.group) == 3 && updates[1] >= 2);
+    CHECK_EQ(updates[0], updates[1]);
+}
+
+/* Rank r adds 2r to its weights, and then averages them in two halves. */
+RANK_TEST(whole_state, nor_take_the_place_of_an_average_of_weights, .ranks = {3},
+          .joins_itself = true, .supervise = replace_rank_2) {
+    join_recoverably();
+    tensor weights = new_filled(GRADSYNC_F32, 12, 0);
+    gradsync_tensor state = state_tensor("w", weights);
+    int periods = 0;
+    if (me.restarts)
+        announce();
+    else
+        lose_rank_2_and_go_on(&state);
+    for (gradsync_status status = GRADSYNC_OK; !me.restarts && status == GRADSYNC_OK; periods++) {
+        if (periods == 1)
+            await_application();
+        fill(weights, periods + 2 * me.rank);
+        for (size_t half = 0; half < 2 && status == GRADSYNC_OK; half++)
+            status =
+                gradsync_sync_gradients(me.group, slice(weights, 6 * half, 6).data, 6, me.stream);
+    }
+    OK(gradsync_group_recover(me.group, &state, 1, me.stream, NULL));
+    if (me.rank == 0)
+        CHECK_ALL(weights, periods);
+}
+
 enum {
     SCALARS,
     HOST_BROADCASTS,
@@ -542,9 +619,17 @@ RANK_TEST(whole_state, replacements_of_all_ranks_must_load_first, .ranks = {2}, 
         FAILS(recover(weights), GRADSYNC_ERR_PEER, "is lost", "load a checkpoint");
         return;
     }
+    /* The file that loads may be a pretrained model, and the one that does not the job's own. */
+    OK(gradsync_checkpoint_load(me.group, PATH, &state, 1, me.stream));
+    FAILS(gradsync_checkpoint_load(me.group, "absent", &state, 1, me.stream), GRADSYNC_ERR_FILE,
+          "absent");
+    BAD_ORDER(gradsync_reducer_finish(net.reducer, me.stream), "is lost");
+    fill(weights, 0);
     OK(me.variant == 1 ? gradsync_checkpoint_load(me.group, PATH, &state, 1, me.stream)
                        : gradsync_group_mark_restored(me.group));
     OK(recover(weights));
     CHECK_ALL(weights, me.variant == 1 ? 50 : 0);
+    FAILS(gradsync_checkpoint_load(me.group, "absent", &state, 1, me.stream), GRADSYNC_ERR_FILE,
+          "absent");
     GOOD_STEP(net, 1);
 }

@@ -222,6 +222,7 @@ static gradsync_status read_file(loader *self) {
     gs_checkpoint *call = self->call;
     GS_TRY(gs_checkpoint_share_status(call, call->rank == 0 ? check_file(self) : GRADSYNC_OK));
     call->has_changed_tensors = true;
+    gs_group_note_loaded(call->group, &call->tensors);
     GS_TRY(gs_move_tensors(call, NULL, read_piece, self));
     if (call->rank == 0)
         GS_TRY(fail_unless_ok(self, gs_load_source_check_unchanged(&self->source)));

@@ -88,11 +88,15 @@ static gradsync_status issue(gradsync_group *group, request r, gradsync_stream s
         return GRADSYNC_OK;
     GS_TRY(gs_group_is_capturing(group, stream, &captured));
     GS_TRY(gs_operation_check_capture(group, r.name, captured));
+    gs_write write = write_of(group, &r);
     /* A gather that is refused leaves each rank with only its own part. */
     if (r.kind != GS_CALL_ALL_GATHER)
-        GS_TRY(gs_admit_newcomer_before_call(group, sums_floats(&r), captured));
+        GS_TRY(gs_admit_newcomer_before_call(group, write.is_sum ? &write : NULL, captured));
+    if (r.kind == GS_CALL_ALL_GATHER || r.kind == GS_CALL_BROADCAST)
+        gs_group_note_gather(
+            group, r.kind == GS_CALL_BROADCAST ? r.count : write.bytes / gs_dtype_size(r.dtype));
     if (!gs_communicates(group))
-        return GRADSYNC_OK;
+        return gs_admit_newcomer_after_sum(group, &write);
     gs_call call = {.kind = (uint8_t)r.kind,
                     .dtype = (uint8_t)r.dtype,
                     .op = (uint8_t)r.op,
@@ -107,9 +111,10 @@ static gradsync_status issue(gradsync_group *group, request r, gradsync_stream s
     GS_TRY(gs_operation_issue(group, call, &logged));
     logged.allocation = allocation;
     gs_backend *backend = gs_backend_of(group);
-    gs_write_begin(group, write_of(group, &r));
-    return gs_write_end(group, NULL,
-                        backend->ops->collective(backend, &logged, r.data, r.result, stream));
+    gs_write_begin(group, write);
+    GS_TRY(gs_write_end(group, NULL,
+                        backend->ops->collective(backend, &logged, r.data, r.result, stream)));
+    return gs_admit_newcomer_after_sum(group, &write);
 }
 
 static gradsync_status run(gradsync_group *group, request r, gradsync_stream stream) {
@@ -201,7 +206,7 @@ static gradsync_status check_blocking_call(const gradsync_group *group, const ch
 }
 
 static gradsync_status run_on_host(gradsync_group *group, gs_call call, void *values) {
-    GS_TRY(gs_admit_newcomer_before_call(group, false, false));
+    GS_TRY(gs_admit_newcomer_before_call(group, NULL, false));
     if (!gs_communicates(group))
         return GRADSYNC_OK;
     gs_backend *backend = gs_backend_of(group);
@@ -405,7 +410,7 @@ static gradsync_status all_to_all(const gradsync_group *group, const gs_all_to_a
     GS_TRY(check_runs(group, runs, dtype, bytes));
     GS_TRY(gs_group_is_capturing(group, stream, &captured));
     GS_TRY(gs_operation_check_capture(group, "all_to_all", captured));
-    GS_TRY(gs_admit_newcomer_before_call(group, false, captured));
+    GS_TRY(gs_admit_newcomer_before_call(group, NULL, captured));
     gs_call call = {.kind = GS_CALL_ALL_TO_ALL,
                     .dtype = (uint8_t)dtype,
                     .flags = captured ? GS_CALL_CAPTURED : 0};

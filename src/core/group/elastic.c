@@ -1,6 +1,7 @@
 /* The part of a group with min_workers that outlasts its generations, and joins each of them. */
 #include "core/group/group.h"
 
+#include "base/portable.h"
 #include "base/system.h"
 
 #include <stdlib.h>
@@ -16,6 +17,11 @@ static const double silence_s = 20;
 /* One or two queries may well come between an exchange and its update. */
 enum {
     POLLS_OF_A_LOOP = 3
+};
+
+/* After this many steps without it, the first sum is taken for one that was made only once. */
+enum {
+    STEPS_OF_ANOTHER_LOOP = 32
 };
 
 static void announce(void *context, const gs_node *newcomer) {
@@ -38,15 +44,59 @@ gradsync_status gs_admit_newcomer(const gradsync_group *group) {
                            (int)(newcomer >> 32), (int)(uint32_t)newcomer);
 }
 
-gradsync_status gs_admit_newcomer_before_call(const gradsync_group *group, bool sums_floats,
+static uint64_t buffer_of(const gs_write *sum) {
+    return gs_mix((uintptr_t)sum->data, sum->bytes) | 1;
+}
+
+static bool is_in_next_loop(gs_sum_cycle *cycle, uint64_t buffer) {
+    for (size_t index = 0; index < cycle->count && !cycle->rival; index++)
+        if (cycle->seen[index] == buffer)
+            cycle->rival = buffer;
+    if (cycle->count < GS_MAX_SUMS_OF_A_STEP)
+        cycle->seen[cycle->count++] = buffer;
+    return buffer == cycle->rival && ++cycle->rivals_turns == STEPS_OF_ANOTHER_LOOP;
+}
+
+/* Records a sum, and tells whether it is the first of a step. */
+static bool begins_step(gs_sum_cycle *cycle, uint64_t buffer) {
+    uint64_t previous = cycle->latest;
+    cycle->latest = buffer;
+    if (previous && buffer != cycle->first && !is_in_next_loop(cycle, buffer))
+        return false;
+    cycle->first = buffer;
+    cycle->last = previous;
+    cycle->count = cycle->rival = 0;
+    cycle->rivals_turns = 0;
+    return true;
+}
+
+gradsync_status gs_admit_newcomer_before_call(const gradsync_group *group, const gs_write *sum,
                                               bool captured) {
     const gradsync_group *job = gs_whole_job_of(group);
     if (!job || group->training_state->is_in_checkpoint)
         return GRADSYNC_OK;
     gs_admission *admission = &job->elastic->admission;
     admission->has_graph |= captured && !admission->has_stepped;
-    admission->has_summed |= sums_floats;
-    if (captured || admission->has_stepped || (admission->has_summed && !sums_floats))
+    admission->has_summed |= sum != NULL;
+    if (captured || admission->has_stepped)
+        return GRADSYNC_OK;
+    if (sum && gs_state_ranges_at(&group->training_state->named, sum->data, sum->bytes)) {
+        if (!admission->sums_state)
+            admission->sums.latest = 0;
+        admission->sums_state = true;
+        (void)begins_step(&admission->sums, buffer_of(sum));
+    }
+    if (admission->sums_state ||
+        (sum ? !begins_step(&admission->sums, buffer_of(sum)) : admission->has_summed))
+        return GRADSYNC_OK;
+    return gs_admit_newcomer(group);
+}
+
+gradsync_status gs_admit_newcomer_after_sum(const gradsync_group *group, const gs_write *sum) {
+    const gradsync_group *job = gs_whole_job_of(group);
+    const gs_admission *admission = job ? &job->elastic->admission : NULL;
+    if (!job || !sum->is_sum || !admission->sums_state || admission->has_stepped ||
+        admission->has_graph || admission->sums.last != buffer_of(sum))
         return GRADSYNC_OK;
     return gs_admit_newcomer(group);
 }

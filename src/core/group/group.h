@@ -58,13 +58,17 @@ gradsync_status gs_nccl_choose_interface(const gs_rank_info *rank_info, bool may
 /* ---- The group ------------------------------------------------------------------------------- */
 
 /* What a group needs of reducers, which are a layer above it. */
+struct gs_tensor_list;
+
 typedef struct gs_reducer_calls {
     void (*detach)(gradsync_reducer *reducer); /* takes one of either of its lists off both */
-    /* These two also look at related groups. The first may give NULL, or else names a tensor. */
+    /* The rest also look at related groups. The first may give NULL, or else names a tensor. */
     gradsync_reducer *(*find_user)(const gradsync_group *group, const gs_allocation *allocation,
                                    const char **name);
     /* Refuses a tensor whose memory holds another one. */
     gradsync_status (*check_saved)(const gradsync_group *group, const gradsync_tensor *tensor);
+    /* Forgets what was derived from these tensors' old values. */
+    void (*note_loaded)(const gradsync_group *group, const struct gs_tensor_list *tensors);
 } gs_reducer_calls;
 
 /* A group's snapshots embed this first. */
@@ -197,8 +201,26 @@ typedef struct gs_write {
     bool is_open;
 } gs_write;
 
+typedef struct gs_state_range {
+    uintptr_t begin, end; /* `end` and `name` are those of the tensor so far that ends last */
+    const char *name;
+} gs_state_range;
+
+/* The memory of the tensors to recover, in the order of addresses. The caller frees `of`. */
+typedef struct gs_state_ranges {
+    gs_state_range *of;
+    size_t count, elements;
+} gs_state_ranges;
+
+gradsync_status gs_state_ranges_list(const struct gs_tensor_list *tensors, gs_state_ranges *ranges);
+/* The name of a tensor that has one of these bytes, or NULL. */
+const char *gs_state_ranges_at(const gs_state_ranges *ranges, const void *data, size_t bytes);
+
 typedef struct gs_training_state {
     gs_state_kind kind;
+    gs_state_ranges named; /* by the last recovery; its names are no longer valid */
+    size_t ungathered;     /* elements of a sharded exchange that no gather has followed yet */
+    bool is_resuming;      /* replacements have loaded something, and have not used it yet */
     bool load_has_failed;
     bool is_in_checkpoint;        /* a newcomer must not cut a save or a load short */
     bool has_verdict, has_waited; /* the program has shown that it can guard its update so */
@@ -218,6 +240,15 @@ void gs_training_state_release(gradsync_group *group);
 gradsync_status gs_group_check_has_state(const gradsync_group *group, const char *call);
 /* Records how a load has ended, and returns its status. The group may be NULL. */
 gradsync_status gs_group_note_load(const gradsync_group *group, gradsync_status status);
+
+/* A load or a restore has written these tensors. */
+void gs_group_note_loaded(const gradsync_group *group, const struct gs_tensor_list *tensors);
+
+static inline void gs_group_note_gather(const gradsync_group *group, size_t elements) {
+    gs_training_state *state = group->training_state;
+    if (state)
+        state->ungathered -= elements < state->ungathered ? elements : state->ungathered;
+}
 
 static inline void gs_group_note_checkpoint(const gradsync_group *group, bool is_under_way) {
     if (group->training_state)
@@ -264,6 +295,21 @@ typedef struct gs_replica_status {
     gs_job_history history;
 } gs_replica_status;
 
+enum {
+    GS_MAX_SUMS_OF_A_STEP = 1024
+};
+
+/* A program without a reducer sums the same buffers in each step, which shows where steps begin. A
+ * buffer is known by a digest of its address and size. */
+typedef struct gs_sum_cycle {
+    uint64_t first, last; /* of a step, or 0 */
+    uint64_t latest;
+    uint64_t seen[GS_MAX_SUMS_OF_A_STEP]; /* since `first` came */
+    size_t count;
+    uint64_t rival; /* the earliest of those that has come again, and how often */
+    int rivals_turns;
+} gs_sum_cycle;
+
 /* Rank 0 tells the others of a newcomer by failing the group, which it puts off until that cuts no
  * update short. */
 typedef struct gs_admission {
@@ -275,6 +321,8 @@ typedef struct gs_admission {
     bool has_graph; /* a step has been captured, and its replays make no call */
     /* What may have begun an update since the last recovery, in the group or in a part of it. */
     bool has_stepped, has_summed;
+    bool sums_state; /* the program averages its weights itself, and only those sums count */
+    gs_sum_cycle sums;
 } gs_admission;
 
 typedef struct gs_elastic {
@@ -314,10 +362,13 @@ static inline bool gs_newcomer_waits(const gradsync_group *group) {
 /* Call it between two updates, with the job's group or a part. If a newcomer waits, it completes
  * the queued work and gives JOINED. */
 gradsync_status gs_admit_newcomer(const gradsync_group *group);
-/* For a collective that is about to begin. While no reducer steps, a sum of floats is the program's
- * step; and while there is no such sum either, any call is. */
-gradsync_status gs_admit_newcomer_before_call(const gradsync_group *group, bool sums_floats,
+/* For a collective that is about to begin; `sum` is what it writes if it sums floats, or NULL.
+ * While no reducer steps, such sums are the program's step; and while there are none, any call is.
+ */
+gradsync_status gs_admit_newcomer_before_call(const gradsync_group *group, const gs_write *sum,
                                               bool captured);
+/* For a sum of floats that has been queued. Over weights, the step's last one ends the update. */
+gradsync_status gs_admit_newcomer_after_sum(const gradsync_group *group, const gs_write *sum);
 /* For a blocking call that has succeeded. The next call reports the newcomer, after the update. */
 static inline void gs_admit_newcomer_between_replays(const gradsync_group *group) {
     if (gs_newcomer_waits(group) && group->elastic->admission.has_graph && !group->open_operation)

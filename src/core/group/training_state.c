@@ -1,5 +1,6 @@
 /* What a process knows about its copy of the training state: whether it has one at all, and which
  * memory its unfinished transfers write. */
+#include "base/dtype.h"
 #include "core/group/group.h"
 
 #include <stdlib.h>
@@ -44,13 +45,56 @@ void gs_training_state_release(gradsync_group *group) {
     if (--state->groups > 0)
         return;
     free(state->writes);
+    free(state->named.of);
     free(state);
+}
+
+/* ---- Finding a tensor by address ------------------------------------------------------------- */
+
+static int compare_starts(const void *a, const void *b) {
+    uintptr_t first = ((const gs_state_range *)a)->begin,
+              second = ((const gs_state_range *)b)->begin;
+    return (first > second) - (first < second);
+}
+
+gradsync_status gs_state_ranges_list(const gs_tensor_list *tensors, gs_state_ranges *ranges) {
+    *ranges = (gs_state_ranges){.of = calloc(tensors->count + 1, sizeof *ranges->of)};
+    if (!ranges->of)
+        return gs_out_of_memory("the list of tensors");
+    for (const gradsync_tensor *tensor = tensors->of; tensor < tensors->of + tensors->count;
+         tensor++) {
+        uintptr_t begin = (uintptr_t)tensor->data;
+        if (tensor->count > 0)
+            ranges->of[ranges->count++] = (gs_state_range){
+                begin, begin + tensor->count * gs_dtype_size(tensor->dtype), tensor->name};
+        ranges->elements += tensor->count;
+    }
+    qsort(ranges->of, ranges->count, sizeof *ranges->of, compare_starts);
+    for (gs_state_range *range = ranges->of + 1; range < ranges->of + ranges->count; range++)
+        if (range->end < range[-1].end)
+            *range = (gs_state_range){range->begin, range[-1].end, range[-1].name};
+    return GRADSYNC_OK;
+}
+
+const char *gs_state_ranges_at(const gs_state_ranges *ranges, const void *data, size_t bytes) {
+    size_t low = 0, high = bytes ? ranges->count : 0;
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (ranges->of[middle].begin < (uintptr_t)data + bytes)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low > 0 && ranges->of[low - 1].end > (uintptr_t)data ? ranges->of[low - 1].name : NULL;
 }
 
 /* ---- Replacements ---------------------------------------------------------------------------- */
 
 gradsync_status gs_group_check_has_state(const gradsync_group *group, const char *call) {
-    gs_state_kind kind = group->training_state ? group->training_state->kind : GS_STATE_OF_JOB;
+    if (!group->training_state)
+        return GRADSYNC_OK;
+    gs_state_kind kind = group->training_state->kind;
+    group->training_state->is_resuming = false;
     if (kind == GS_STATE_ELSEWHERE)
         return gs_error(GRADSYNC_ERR_ORDER,
                         "%s is refused: this process replaces a rank of a running job, and has "
@@ -63,11 +107,24 @@ gradsync_status gs_group_check_has_state(const gradsync_group *group, const char
 
 gradsync_status gs_group_note_load(const gradsync_group *group, gradsync_status status) {
     gs_training_state *state = group ? group->training_state : NULL;
-    if (state && gs_is_failure(status))
-        state->load_has_failed = true;
-    if (state && status == GRADSYNC_OK && state->kind == GS_STATE_LOST)
+    if (!state)
+        return status;
+    state->load_has_failed |= gs_is_failure(status);
+    if (status == GRADSYNC_OK && state->kind == GS_STATE_LOST) {
         state->kind = GS_STATE_OF_FOUNDER;
+        state->is_resuming = true;
+    }
+    /* What was loaded before may be only the pretrained model that the job began with. */
+    if (status == GRADSYNC_ERR_FILE && state->is_resuming && state->kind == GS_STATE_OF_FOUNDER)
+        state->kind = GS_STATE_LOST;
     return status;
+}
+
+void gs_group_note_loaded(const gradsync_group *group, const gs_tensor_list *tensors) {
+    if (group->training_state)
+        group->training_state->ungathered = 0;
+    if (group->reducer_calls)
+        group->reducer_calls->note_loaded(group, tensors);
 }
 
 gradsync_status gradsync_group_mark_restored(gradsync_group *group) {

@@ -168,7 +168,7 @@ static gradsync_status come_to_rest(recovering *state) {
         (!state->elastic || !gs_is_failure(status) || is_programs_doing(status)))
         return status;
     if (state->elastic)
-        gs_wholeness_check(state->group, &state->ranges);
+        gs_wholeness_check(state->group, &state->ranges, status);
     if (status != GRADSYNC_OK) {
         state->failure = gs_failure_of(status, "%s", gradsync_last_error());
         gs_interrupt interrupt = gs_elastic_interrupt(state->elastic);
@@ -290,11 +290,16 @@ static gradsync_status recover_job(recovering *state, gradsync_recovery *report)
                                   .joined = (int)(elastic->place.joined - history->joined)};
     history->lost = elastic->place.lost;
     history->joined = elastic->place.joined;
-    state->group->training_state->kind = GS_STATE_OF_JOB;
+    gs_training_state *training = state->group->training_state;
+    training->kind = GS_STATE_OF_JOB;
+    free(training->named.of);
+    training->named = state->ranges;
+    state->ranges.of = NULL;
     elastic->admission.newcomer = 0;
     elastic->admission.polls = 0;
     elastic->admission.first_reducer = NULL;
     elastic->admission.has_graph = false;
+    elastic->admission.sums.latest = 0;
     elastic->admission.has_stepped = elastic->admission.has_summed = false;
     gs_agent_take_newcomers(elastic->agent, true);
     gs_replacement_has_joined();

@@ -33,24 +33,13 @@ void gs_replicas_drop_backups(gs_replicas *replicas);
 
 /* Whether this rank's state may be the source of a recovery. Only for groups with min_workers. */
 
-typedef struct gs_state_range {
-    uintptr_t begin, end; /* `end` and `name` are those of the tensor so far that ends last */
-    const char *name;
-} gs_state_range;
-
-/* The memory of the tensors to recover, in the order of addresses. The caller frees `of`. */
-typedef struct gs_state_ranges {
-    gs_state_range *of;
-    size_t count;
-} gs_state_ranges;
-
-gradsync_status gs_state_ranges_list(const gs_tensor_list *tensors, gs_state_ranges *ranges);
 /* The name of a tensor that overlaps one of the reducer's, or NULL. */
 const char *gs_state_ranges_find(const gs_state_ranges *ranges, const gradsync_reducer *reducer);
 
 /* With the group failed or at rest. Marks the state as inconsistent if this rank never had it, or
  * if a failed call was writing it. Empties the log of writes. */
-void gs_wholeness_check(const gradsync_group *group, const gs_state_ranges *ranges);
+void gs_wholeness_check(const gradsync_group *group, const gs_state_ranges *ranges,
+                        gradsync_status of_group);
 /* The same if the program has updated from one of the exchanges that failed on the device. */
 void gs_wholeness_check_guard(const gradsync_reducer *reducer, uint64_t failed_exchanges);
 

@@ -1,55 +1,13 @@
 /* Deciding whether this rank's state is whole, and so may be the source of a recovery. */
-#include "base/dtype.h"
 #include "base/text.h"
 #include "core/recovery/recovery.h"
-
-#include <stdlib.h>
-
-/* ---- Finding a tensor by address ------------------------------------------------------------- */
-
-static int compare_starts(const void *a, const void *b) {
-    uintptr_t first = ((const gs_state_range *)a)->begin,
-              second = ((const gs_state_range *)b)->begin;
-    return (first > second) - (first < second);
-}
-
-gradsync_status gs_state_ranges_list(const gs_tensor_list *tensors, gs_state_ranges *ranges) {
-    *ranges = (gs_state_ranges){.of = calloc(tensors->count + 1, sizeof *ranges->of)};
-    if (!ranges->of)
-        return gs_out_of_memory("the list of tensors");
-    for (const gradsync_tensor *tensor = tensors->of; tensor < tensors->of + tensors->count;
-         tensor++) {
-        uintptr_t begin = (uintptr_t)tensor->data;
-        if (tensor->count > 0)
-            ranges->of[ranges->count++] = (gs_state_range){
-                begin, begin + tensor->count * gs_dtype_size(tensor->dtype), tensor->name};
-    }
-    qsort(ranges->of, ranges->count, sizeof *ranges->of, compare_starts);
-    for (gs_state_range *range = ranges->of + 1; range < ranges->of + ranges->count; range++)
-        if (range->end < range[-1].end)
-            *range = (gs_state_range){range->begin, range[-1].end, range[-1].name};
-    return GRADSYNC_OK;
-}
-
-/* The name of a tensor that has one of these bytes, or NULL. */
-static const char *find_in_bytes(const gs_state_ranges *ranges, const void *data, size_t bytes) {
-    size_t low = 0, high = bytes ? ranges->count : 0;
-    while (low < high) {
-        size_t middle = low + (high - low) / 2;
-        if (ranges->of[middle].begin < (uintptr_t)data + bytes)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low > 0 && ranges->of[low - 1].end > (uintptr_t)data ? ranges->of[low - 1].name : NULL;
-}
 
 const char *gs_state_ranges_find(const gs_state_ranges *ranges, const gradsync_reducer *reducer) {
     const char *name = NULL;
     for (size_t id = 0; !name && id < reducer->layout.num_tensors; id++)
         if (reducer->sources[id].data)
-            name = find_in_bytes(ranges, reducer->sources[id].data,
-                                 gs_tensor_bytes(&reducer->layout.tensors[id]));
+            name = gs_state_ranges_at(ranges, reducer->sources[id].data,
+                                      gs_tensor_bytes(&reducer->layout.tensors[id]));
     return name;
 }
 
@@ -89,7 +47,7 @@ static void check_writes(const gradsync_group *group, const gs_state_ranges *ran
             continue;
         checked = write->reducer;
         const char *name = write->reducer ? gs_state_ranges_find(ranges, write->reducer)
-                                          : find_in_bytes(ranges, write->data, write->bytes);
+                                          : gs_state_ranges_at(ranges, write->data, write->bytes);
         char cause[sizeof own->cause];
         if (name) {
             gs_format(cause, sizeof cause, "a failed %s was writing tensor \"%.100s\"", write->call,
@@ -102,7 +60,8 @@ static void check_writes(const gradsync_group *group, const gs_state_ranges *ran
     }
 }
 
-void gs_wholeness_check(const gradsync_group *group, const gs_state_ranges *ranges) {
+void gs_wholeness_check(const gradsync_group *group, const gs_state_ranges *ranges,
+                        gradsync_status of_group) {
     gs_training_state *state = group->training_state;
     state->relies_on_snapshots = group->snapshots && ranges->count == 0;
     if (state->relies_on_snapshots)
@@ -110,7 +69,13 @@ void gs_wholeness_check(const gradsync_group *group, const gs_state_ranges *rang
     check_origin(group, ranges);
     if (!state->relies_on_snapshots)
         check_writes(group, ranges);
-    state->count = 0;
+    /* Tensors that are smaller than the gradients cannot be the weights. */
+    if (of_group != GRADSYNC_OK && of_group != GRADSYNC_ERR_JOINED && state->ungathered > 0 &&
+        ranges->elements >= state->ungathered)
+        spoil(&group->elastic->own,
+              "no gather has followed the last sharded exchange, so each rank "
+              "has updated only its own shard");
+    state->count = state->ungathered = 0;
 }
 
 /* A program that goes by results has learnt of the first failed exchange before it made another. */

@@ -46,7 +46,30 @@ void gs_reducer_note_overwritten(const gradsync_reducer *reducer, gs_index_range
     }
 }
 
+static size_t elements_of(const gradsync_reducer *reducer, gs_index_range ids) {
+    size_t elements = 0;
+    for (size_t id = ids.begin; id < ids.end; id++)
+        elements += reducer->layout.tensors[id].count;
+    return elements;
+}
+
+void gs_reducer_note_scattered(gradsync_reducer *reducer, bool may_update) {
+    gs_training_state *state = reducer->group->training_state;
+    const gs_layout *layout = &reducer->layout;
+    if (!state || !layout->options.sharded || layout->options.separate_shards ||
+        !layout->communicates || !reducer->step.exchanges || reducer->in_graph)
+        return;
+    if (!may_update) {
+        state->ungathered = gs_min(state->ungathered, reducer->ungathered_before);
+        return;
+    }
+    reducer->ungathered_before = state->ungathered;
+    state->ungathered =
+        gs_max(state->ungathered, elements_of(reducer, (gs_index_range){0, layout->num_tensors}));
+}
+
 void gs_reducer_note_gathered(gradsync_reducer *reducer, gs_index_range ids, gs_contents contents) {
+    gs_group_note_gather(reducer->group, elements_of(reducer, ids));
     gs_reducer_note_overwritten(reducer, ids);
     for (size_t id = ids.begin; id < ids.end; id++) {
         size_t bytes = gs_tensor_bytes(&reducer->layout.tensors[id]);
@@ -83,6 +106,31 @@ gradsync_reducer *gs_reducers_find_user(const gradsync_group *group,
                 return each;
             }
     return NULL;
+}
+
+static bool has_any_of(const gradsync_reducer *reducer, const gs_tensor_list *tensors) {
+    size_t node;
+    for (const gradsync_tensor *tensor = tensors->of; tensor < tensors->of + tensors->count;
+         tensor++) {
+        size_t bytes = tensor->sharded ? 1 : tensor->count * gs_dtype_size(tensor->dtype);
+        if (tensor->data && tensor->count > 0 &&
+            gs_extents_find_overlap(&reducer->extents, tensor->data, bytes, &node))
+            return true;
+    }
+    return false;
+}
+
+void gs_reducers_note_loaded(const gradsync_group *group, const gs_tensor_list *tensors) {
+    for (gradsync_reducer *each = NULL; (each = next_related(group, each));) {
+        if (!has_any_of(each, tensors))
+            continue;
+        /* A saved state that is loaded with the weights has the outer weights that fit them. */
+        each->state.has_outer_weights &= each->has_loaded_state;
+        for (size_t id = 0; each->layout.options.separate_shards && id < each->layout.num_tensors;
+             id++)
+            if (each->marks[id].contents == GS_CONTENTS_GATHERED)
+                gs_reducer_set_contents(each, id, GS_CONTENTS_UNKNOWN);
+    }
 }
 
 gradsync_status gs_reducers_check_saved(const gradsync_group *group,

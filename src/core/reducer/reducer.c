@@ -134,7 +134,8 @@ static void detach(gradsync_reducer *reducer) {
     gs_allocations_free_unused(group);
 }
 
-static const gs_reducer_calls calls = {detach, gs_reducers_find_user, gs_reducers_check_saved};
+static const gs_reducer_calls calls = {detach, gs_reducers_find_user, gs_reducers_check_saved,
+                                       gs_reducers_note_loaded};
 
 /* Another rank that two parts of one job have in common, as the job numbers it; or -1. */
 static int shared_rank(const gradsync_group *group, const gradsync_group *model) {

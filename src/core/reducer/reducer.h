@@ -138,6 +138,8 @@ struct gradsync_reducer {
     bool was_moved;                /* to a new generation, in which it has not been restarted yet */
     uint64_t number, model_number; /* among the commits of its group, and of its model_group */
     size_t total_bytes;
+    bool has_loaded_state;     /* and has not stepped since */
+    size_t ungathered_before;  /* the training state's, before its last exchange */
     uint64_t payload_bytes[2]; /* of an exchange: whole, and at low rank */
 
     /* By tensor id, with room for `capacity`. */
@@ -269,12 +271,15 @@ gradsync_status gs_reducer_claim_among_others(const gradsync_reducer *reducer, g
                                               bool for_step);
 /* These two come once a call can no longer be refused. They leave out reported tensors. */
 void gs_reducer_note_overwritten(const gradsync_reducer *reducer, gs_index_range ids);
+/* After an exchange that leaves shards, which the program updates from unless it is told not to. */
+void gs_reducer_note_scattered(gradsync_reducer *reducer, bool may_update);
 void gs_reducer_note_gathered(gradsync_reducer *reducer, gs_index_range ids, gs_contents contents);
 void gs_reducer_note_awaited(gradsync_reducer *reducer, size_t id);
 
 /* For gs_reducer_calls. */
 gradsync_reducer *gs_reducers_find_user(const gradsync_group *group,
                                         const gs_allocation *allocation, const char **name);
+void gs_reducers_note_loaded(const gradsync_group *group, const gs_tensor_list *tensors);
 gradsync_status gs_reducers_check_saved(const gradsync_group *group, const gradsync_tensor *tensor);
 
 /* ---- Committing ------------------------------------------------------------------------------ */

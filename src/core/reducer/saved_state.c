@@ -297,6 +297,7 @@ static gradsync_status load(gradsync_reducer *reducer, const void *buffer, size_
     bool with_buffers = saved.holds_updates != HOLDS_SHARDS || saved.flags & HOLDING;
     GS_TRY(copy_arrays(reducer, (unsigned char *)buffer, with_buffers, false));
     reducer->state = get_state(&saved);
+    reducer->has_loaded_state = true;
     reducer->last_step = GS_LAST_NO_EXCHANGE;
     return GRADSYNC_OK;
 }

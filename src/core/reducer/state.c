@@ -231,8 +231,11 @@ static gradsync_status await_result(gradsync_reducer *reducer, gradsync_result *
         return gs_reducer_check_committed(reducer, "result");
     gs_group_note_wait(reducer->group);
     gradsync_status status = gs_reducer_return(reducer, await_step(reducer), GS_NO_STREAM);
-    if (status != GRADSYNC_OK && !(gs_is_failure(status) && completed_before_failure(reducer)))
+    if (status != GRADSYNC_OK && !(gs_is_failure(status) && completed_before_failure(reducer))) {
+        if (reducer->result_is_due)
+            gs_reducer_note_scattered(reducer, false);
         return status;
+    }
     reducer->result_is_due = false;
     if (gs_reducer_current_state(reducer).exchanges > reducer->state.exchanges)
         reducer->last_step = GS_LAST_EXCHANGE;
@@ -248,6 +251,8 @@ static gradsync_status await_result(gradsync_reducer *reducer, gradsync_result *
             return gs_error(
                 GRADSYNC_ERR_PEER,
                 "the exchange of another part of the model has failed; its ranks report why");
+        if (!outcome.apply)
+            gs_reducer_note_scattered(reducer, false);
         known.apply = outcome.apply;
         known.skipped = outcome.skipped;
         known.non_finite = outcome.non_finite;

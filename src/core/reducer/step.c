@@ -192,7 +192,8 @@ static gradsync_status admit(gradsync_reducer *reducer, size_t first_id, size_t 
     if (gs_layout_is_diloco(&reducer->layout) && !reducer->state.has_outer_weights)
         return gs_error(GRADSYNC_ERR_ORDER,
                         "with outer_rate, gradsync_reducer_broadcast or gradsync_reducer_load must "
-                        "come before the first step, to set the outer weights");
+                        "come before the first step, and follow a load of the weights, to set the "
+                        "outer weights");
     GS_TRY(gs_reducer_claim(reducer, first_id, count));
     GS_TRY(gs_reducer_claim_shards(reducer, first_id, count));
     gs_index_range ids = {first_id, first_id + count};
@@ -399,6 +400,8 @@ static gradsync_status finish(gradsync_reducer *reducer, gradsync_stream stream)
     if (reducer->step.operation.exchanger && failure_spoils_tensors(reducer))
         (void)gs_write_end(reducer->group, reducer, GRADSYNC_OK);
     close_step(reducer);
+    reducer->has_loaded_state = false;
+    gs_reducer_note_scattered(reducer, true);
     if (reducer->group->profile && reducer->step.operation.exchanger && reducer->step.exchanges &&
         !reducer->step.captured)
         GS_TRY(gs_profile_add_exchange(&reducer->profile, reducer->group, reducer->exchanger));

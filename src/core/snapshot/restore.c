@@ -126,6 +126,7 @@ static gradsync_status restore(restoring *self, bool *found) {
     if (!snapshots->latest)
         return GRADSYNC_OK;
     GS_TRY(find_tensors(self, &snapshots->latest->table.tensors));
+    gs_group_note_loaded(snapshots->group, &self->wanted);
     GS_TRY(gs_group_note_load(snapshots->group, fill_tensors(self, snapshots->latest)));
     *found = true;
     return GRADSYNC_OK;
