@@ -116,8 +116,7 @@ static gradsync_status read_text(FILE *file, model_index *self, size_t *length) 
     return ferror(file) ? refuse_errno() : GRADSYNC_OK;
 }
 
-/* Only the name is judged. A symbolic link in the folder may lead anywhere, as the hub's cache
- * needs. */
+/* This judges the name alone, and check_directory() its symbolic links. */
 static bool leaves_folder(const char *name) {
     for (const char *part = name; *part; part += strspn(part, "/")) {
         size_t length = strcspn(part, "/");
@@ -212,6 +211,25 @@ gradsync_status gs_model_file_error(const char *name, gradsync_status status) {
     return gs_error(status, "file \"%.1024s\": %s", name, gradsync_last_error());
 }
 
+static bool resolve_directory(const char *path, char resolved[PATH_MAX]) {
+    char directory[PATH_MAX];
+    snprintf(directory, sizeof directory, "%.*s", (int)(last_part(path) - path), path);
+    return realpath(*directory ? directory : ".", resolved) != NULL;
+}
+
+/* The file itself may be a link to anywhere, since the hub's cache is made of those. */
+static gradsync_status check_directory(const gs_model *model, const char *path) {
+    char folder[PATH_MAX], directory[PATH_MAX];
+    if (!resolve_directory(model->path, folder) || !resolve_directory(path, directory))
+        return refuse_errno();
+    size_t length = strcmp(folder, "/") == 0 ? 0 : strlen(folder);
+    if (strncmp(directory, folder, length) == 0 && (!directory[length] || directory[length] == '/'))
+        return GRADSYNC_OK;
+    return gs_error(GRADSYNC_ERR_FILE,
+                    "a symbolic link puts it in \"%.1024s\", outside the index's folder",
+                    directory);
+}
+
 static gradsync_status visit_listed(const gs_model *model, const model_index *self,
                                     gs_file_visitor *visit, void *context) {
     char path[PATH_MAX];
@@ -221,6 +239,8 @@ static gradsync_status visit_listed(const gs_model *model, const model_index *se
         while (end < self->count && strcmp(self->entries[end].file, name) == 0)
             end++;
         gradsync_status status = join_path(path, model->path, folder_length, name);
+        if (status == GRADSYNC_OK && strchr(name, '/'))
+            status = check_directory(model, path);
         if (status == GRADSYNC_OK)
             status =
                 visit(context, &(gs_model_file){path, name, self->entries + first, end - first});

@@ -69,6 +69,25 @@ RANK_TEST(checkpoint_models, load_from_the_hubs_cache_of_links, .ranks = {2}) {
         ON_RANK_0(remove(names[i][2]) == 0);
 }
 
+/* "sub2" starts like the folder's name. */
+RANK_TEST(checkpoint_models, a_linked_directory_must_stay_in_the_folder, .ranks = {2}) {
+    training_state state = publish();
+    ON_RANK_0(mkdir("sub", 0700) == 0 && mkdir("sub2", 0700) == 0);
+    ON_RANK_0(!symlink("..", "sub/up") && !symlink("../sub2", "sub/next") && !symlink(".", "here"));
+    write_text("sub/" INDEX, "{\"weight_map\":{\"a\":\"up/" FIRST "\"}}");
+    BAD_FILE(load_state((training_state){state.tensors, 1}, "sub"), "up/" FIRST, "outside");
+    write_text("sub/" INDEX, "{\"weight_map\":{\"a\":\"next/" FIRST "\"}}");
+    BAD_FILE(load_state(state, "sub/" INDEX), "next/" FIRST, "outside");
+    CHECK_STATE(state, 2);
+    ON_RANK_0(rename(SECOND, "sub2/b") == 0);
+    write_text(INDEX, "{\"weight_map\":{\"a\":\"here/" FIRST
+                      "\",\"b\":\"sub/next/b\",\"c\":\"" FIRST "\"}}");
+    check_loads(state, INDEX);
+    check_loads(state, "here");
+    ON_RANK_0(!remove("sub/up") && !remove("sub/next") && !remove("sub/" INDEX) &&
+              !remove("sub2/b"));
+}
+
 RANK_TEST(checkpoint_models, a_folder_must_say_which_model_it_holds, .ranks = {2}) {
     training_state state = publish();
     ON_RANK_0(remove(INDEX) == 0);
