@@ -188,7 +188,8 @@ typedef enum gs_notice_kind {
     GS_NOTICE_AWAITED,  /* the process is frozen, and the job waits for it */
     GS_NOTICE_LEFT_OUT, /* the process is frozen, and the job has gone on without it */
     GS_NOTICE_MISSED,   /* the process has left, and the job goes on or waits for another */
-    GS_NOTICE_FINISHED  /* the job has finished on the other machines */
+    GS_NOTICE_FINISHED, /* the job has finished on the other machines */
+    GS_NOTICE_SILENT    /* the process is a member, and has not answered the latest question */
 } gs_notice_kind;
 
 /* A connection to `gradsync run` carries one of these. */

@@ -139,9 +139,23 @@ void gs_agent_resign(gs_agent *agent);
 
 typedef struct gs_watcher gs_watcher;
 
+/* A copy of the watcher's views, in memory that is shared with the processes forked afterwards. */
+typedef struct gs_watcher_backup gs_watcher_backup;
+
+/* Returns NULL, with errno set, on an error. It lasts as long as the process. */
+gs_watcher_backup *gs_watcher_backup_create(void);
+/* Tells the other machines of the ranks' deaths in the place of a watcher that has been killed. It
+ * takes up to a few seconds. Takes NULL. */
+void gs_watcher_take_over(gs_watcher_backup *backup);
+
 /* Reads what follows a GS_NOTICE_VIEW. The first one starts the watcher, which is NULL until then.
  */
-void gs_watcher_read_view(gs_watcher **watcher, int socket, const gs_wait *wait);
+void gs_watcher_read_view(gs_watcher **watcher, gs_watcher_backup *backup, int socket,
+                          const gs_wait *wait);
+/* These two are about the group whose view was read last, and take NULL. Without a group, no rank
+ * is left out and the timeout is infinite. */
+bool gs_watcher_is_left_out(const gs_watcher *watcher, int local_rank);
+double gs_watcher_timeout(const gs_watcher *watcher);
 /* Call this once the ranks are gone. It takes up to a few seconds to tell the other machines so,
  * and whether they had finished. Takes NULL. */
 void gs_watcher_close(gs_watcher *watcher, bool has_finished);

@@ -3,6 +3,8 @@
 #include "membership/internal.h"
 
 #include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
 
 enum {
     MAX_WATCHED = 16 /* groups; a further one takes the place of the oldest */
@@ -41,6 +43,7 @@ struct gs_watcher {
     watched *groups[MAX_WATCHED];
     int next;        /* where the next group goes */
     watched *in_use; /* by the thread, which frees it if it has lost its place meanwhile */
+    watched *latest; /* whose view was read last, or NULL; only the reader uses it */
 };
 
 void gs_watcher_send_view(const gs_election *election) {
@@ -162,14 +165,14 @@ static void report_own_absent(const watched *group, const census *own) {
         const gs_question *question = &group->round.questions[index];
         gs_presence presence = gs_question_presence(question, group->view);
         bool is_member = gs_view_find(group->view, question->to.incarnation) >= 0;
-        if (presence == GS_SILENT && !is_member)
-            notify(group, GS_NOTICE_LEFT_OUT, &question->to);
+        if (presence == GS_SILENT)
+            notify(group, is_member ? GS_NOTICE_SILENT : GS_NOTICE_LEFT_OUT, &question->to);
         if (presence == GS_CLOSED && (is_member ? own->ready : own->answering) > 0)
             notify(group, GS_NOTICE_MISSED, &question->to);
     }
 }
 
-/* Returns false if somebody has yet to hear of a death. */
+/* Returns true once this launcher's members are all dead, and everybody has heard so. */
 static bool watch_group(watched *group) {
     copy_view(group);
     int members = group->view->size;
@@ -185,7 +188,12 @@ static bool watch_group(watched *group) {
             notify(group, GS_NOTICE_FINISHED, &(gs_node){0});
     }
     check_frozen(group, own.frozen, ready, own.silent);
-    return is_told;
+    return is_told && own.answering + own.silent == 0;
+}
+
+static void watch_until_told(watched *group, double deadline) {
+    while (group && !watch_group(group) && gs_running_time() < deadline)
+        gs_sleep(GS_CLOCK_READING_S);
 }
 
 static void destroy(watched *group) {
@@ -235,12 +243,12 @@ static gs_watcher *open_watcher(void) {
     return NULL;
 }
 
-static watched *create(const gs_watcher *watcher, const briefing *about, const gs_view *view) {
+static watched *create(const gs_wait *wait, const briefing *about, const gs_view *view) {
     watched *group = calloc(1, sizeof *group);
     if (!group || !(group->view = malloc(gs_view_bytes(about->seats))) ||
         gs_agent_create(&(gs_rendezvous){.size = about->seats}, about->min_workers,
                         &group->agent) != GRADSYNC_OK ||
-        gs_round_create(group->agent, &watcher->wait, &group->round) != GRADSYNC_OK) {
+        gs_round_create(group->agent, wait, &group->round) != GRADSYNC_OK) {
         destroy(group);
         return NULL;
     }
@@ -255,8 +263,64 @@ static watched *create(const gs_watcher *watcher, const briefing *about, const g
     return group;
 }
 
-/* Needs the watcher's lock. A later job with the same key takes the place of the earlier. */
-static void take_view(gs_watcher *watcher, const briefing *about, const gs_view *view) {
+/* ---- The backup ------------------------------------------------------------------------------ */
+
+typedef struct saved_group {
+    briefing about;
+    _Alignas(gs_view) char view[sizeof(gs_view) + GS_MAX_SEATS * sizeof(gs_node)];
+} saved_group;
+
+/* A group's two copies are written in turn, since the writer may be killed at any time. */
+struct gs_watcher_backup {
+    atomic_uint writes[MAX_WATCHED];
+    saved_group copies[MAX_WATCHED][2];
+};
+
+gs_watcher_backup *gs_watcher_backup_create(void) {
+    void *memory = mmap(NULL, sizeof(gs_watcher_backup), PROT_READ | PROT_WRITE,
+                        MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    return memory == MAP_FAILED ? NULL : memory;
+}
+
+static void back_up(gs_watcher_backup *backup, int place, const briefing *about, gs_agent *agent) {
+    saved_group *copy = &backup->copies[place][(backup->writes[place] + 1) % 2];
+    copy->about = *about;
+    pthread_mutex_lock(&agent->lock);
+    memcpy(copy->view, agent->view, gs_view_bytes(agent->view->seats));
+    pthread_mutex_unlock(&agent->lock);
+    backup->writes[place]++;
+}
+
+/* Returns NULL if there is no such group. The writer may still be alive. */
+static watched *restore(gs_watcher_backup *backup, int place, const gs_wait *wait) {
+    saved_group *copy = backup->writes[place] > 0 ? malloc(sizeof *copy) : NULL;
+    if (!copy)
+        return NULL;
+    unsigned writes;
+    do {
+        writes = backup->writes[place];
+        *copy = backup->copies[place][writes % 2];
+    } while (writes != atomic_fetch_add(&backup->writes[place], 0));
+    watched *group = create(wait, &copy->about, (const gs_view *)copy->view);
+    free(copy);
+    return group;
+}
+
+void gs_watcher_take_over(gs_watcher_backup *backup) {
+    gs_wait wait = {.timeout_s = question_timeout_s};
+    double deadline = gs_running_time() + telling_s;
+    for (int place = 0; backup && place < MAX_WATCHED; place++) {
+        watched *group = restore(backup, place, &wait);
+        watch_until_told(group, deadline);
+        destroy(group);
+    }
+}
+
+/* ---- The ranks' views ------------------------------------------------------------------------ */
+
+/* Needs the watcher's lock, and returns the group's place. A later job with the same key takes the
+ * place of the earlier. */
+static int take_view(gs_watcher *watcher, const briefing *about, const gs_view *view) {
     int place = -1;
     for (int index = 0; index < MAX_WATCHED && place < 0; index++) {
         gs_agent *agent = watcher->groups[index] ? watcher->groups[index]->agent : NULL;
@@ -268,7 +332,7 @@ static void take_view(gs_watcher *watcher, const briefing *about, const gs_view 
         gs_agent_learn(agent, view, GS_READY);
         pthread_mutex_unlock(&agent->lock);
         if (is_same_job)
-            return;
+            return index;
         place = index;
     }
     if (place < 0) {
@@ -277,10 +341,12 @@ static void take_view(gs_watcher *watcher, const briefing *about, const gs_view 
     }
     if (watcher->groups[place] != watcher->in_use)
         destroy(watcher->groups[place]);
-    watcher->groups[place] = create(watcher, about, view);
+    watcher->groups[place] = create(&watcher->wait, about, view);
+    return place;
 }
 
-void gs_watcher_read_view(gs_watcher **watcher, int socket, const gs_wait *wait) {
+void gs_watcher_read_view(gs_watcher **watcher, gs_watcher_backup *backup, int socket,
+                          const gs_wait *wait) {
     briefing about;
     if (!gs_socket_receive(socket, &about, sizeof about, wait) || about.seats < 1 ||
         about.seats > GS_MAX_SEATS)
@@ -290,10 +356,31 @@ void gs_watcher_read_view(gs_watcher **watcher, int socket, const gs_wait *wait)
     if (view && gs_socket_receive(socket, view, bytes, wait) &&
         gs_view_is_valid(view, bytes, about.seats) && (*watcher || (*watcher = open_watcher()))) {
         pthread_mutex_lock(&(*watcher)->lock);
-        take_view(*watcher, &about, view);
+        int place = take_view(*watcher, &about, view);
+        watched *group = (*watcher)->latest = (*watcher)->groups[place];
+        if (group)
+            back_up(backup, place, &about, group->agent);
         pthread_mutex_unlock(&(*watcher)->lock);
     }
     free(view);
+}
+
+bool gs_watcher_is_left_out(const gs_watcher *watcher, int local_rank) {
+    const watched *group = watcher ? watcher->latest : NULL;
+    if (!group)
+        return false;
+    bool is_left_out = false;
+    pthread_mutex_lock(&group->agent->lock);
+    const gs_view *view = group->agent->view;
+    for (const gs_node *last = view->members + view->size; last < view->members + view->seats;
+         last++)
+        is_left_out |= is_own(group, last) && last->origin.local_rank == local_rank;
+    pthread_mutex_unlock(&group->agent->lock);
+    return is_left_out;
+}
+
+double gs_watcher_timeout(const gs_watcher *watcher) {
+    return watcher && watcher->latest ? watcher->latest->timeout_s : INFINITY;
 }
 
 /* ---- The end --------------------------------------------------------------------------------- */
@@ -331,8 +418,7 @@ void gs_watcher_close(gs_watcher *watcher, bool has_finished) {
     bool answers = false;
     double deadline = gs_running_time() + telling_s;
     for (watched **group = watcher->groups; group < watcher->groups + MAX_WATCHED; group++) {
-        while (*group && !watch_group(*group) && gs_running_time() < deadline)
-            gs_sleep(GS_CLOCK_READING_S);
+        watch_until_told(*group, deadline);
         answers |= *group && has_finished && answer_as_finished(*group);
     }
     if (answers)

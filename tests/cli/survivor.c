@@ -4,7 +4,8 @@
  * waits while hold-start exists, and before its first recovery while hold-recover does. The job
  * ends once `stop` exists. MACHINE replaces its host name, and GRADIENT what it adds to each step's
  * maximum. With RESTORES it says that it has loaded its state. SIGUSR1 makes it leave the job, and
- * exit with 0. */
+ * exit with 0. At the end it writes endedRANK and waits while hold-endRANK exists. It does the same
+ * with closedRANK and hold-exitRANK once it has destroyed its group. */
 #include "base/system.h"
 #include "cli/measure/measure.h"
 
@@ -63,6 +64,13 @@ static void record_pid(const char *kind) {
         exit(EXIT_FAILURE);
 }
 
+static void pause_at(const char *kind, const char *hold) {
+    char path[64];
+    snprintf(path, sizeof path, "%s%s", hold, variable("RANK", "0"));
+    record_pid(kind);
+    wait_while(path);
+}
+
 static void recover(const cli_member *member, const gradsync_tensor *state) {
     char kind[32];
     check(gradsync_group_recover(member->group, state, 1, member->stream, NULL));
@@ -98,6 +106,8 @@ int main(void) {
     }
     printf("rank %s ends as %d of %d with %g\n", variable("RANK", "0"), gradsync_rank(member.group),
            gradsync_num_workers(member.group), largest);
+    pause_at("ended", "hold-end");
     cli_member_close(&member);
+    pause_at("closed", "hold-exit");
     return EXIT_SUCCESS;
 }

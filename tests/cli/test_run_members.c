@@ -2,6 +2,7 @@
  * machines are host names on loopback. */
 #include "shell.h"
 
+#include "base/system.h"
 #include "net/net.h"
 
 #include <signal.h>
@@ -55,6 +56,13 @@ static void assert_logged(const char *log, const char *part) {
     assert_contains(log, part);
 }
 
+static pid_t parent_of(pid_t pid) {
+    pid_t parent;
+    gs_process_state(pid, &parent);
+    cr_assert_gt(parent, 1);
+    return parent;
+}
+
 /* ---- One machine ----------------------------------------------------------------------------- */
 
 static pid_t run_alone(const char *options) {
@@ -102,6 +110,52 @@ Test(one_machine, a_rank_that_leaves_a_running_job_is_replaced) {
     kill(await_member(1, 2), SIGUSR1);
     await_member(1, 2);
     assert_logged(finish(launcher, "log"), "rank 1 has left the job");
+}
+
+/* One of the two exits before the others fail, and one after. */
+Test(one_machine, ranks_that_the_job_went_on_without_have_not_finished_it) {
+    write_file("hold-exit3", "");
+    pid_t launcher = run_alone("-n 4 --min-ranks 2");
+    await_member(0, 4);
+    await_member(1, 4);
+    pid_t leaving[] = {await_member(2, 4), await_member(3, 4)};
+    kill(leaving[0], SIGUSR1);
+    await_member(3, 3);
+    kill(leaving[1], SIGUSR1);
+    pid_t staying[] = {await_member(0, 2), await_member(1, 2)};
+    kill(staying[0], SIGKILL);
+    kill(staying[1], SIGKILL);
+    unlink("hold-exit3");
+    await_end(launcher, "log", 128 + SIGKILL);
+}
+
+/* Ranks 1 and 2 freeze with and without their group, while rank 0 is only slow. */
+Test(one_machine, a_rank_that_freezes_at_the_end_is_killed_and_a_slow_one_is_not) {
+    use_short_timeout();
+    write_file("hold-end0", "");
+    write_file("hold-end1", "");
+    write_file("hold-exit2", "");
+    write_file("stop", "");
+    pid_t launcher = run_alone("-n 4 --min-ranks 2");
+    pid_t frozen[] = {recorded_pid("ended", 1), recorded_pid("closed", 2)};
+    kill(frozen[0], SIGSTOP);
+    kill(frozen[1], SIGSTOP);
+    for (double deadline = gs_now() + PATIENCE_S; !kill(frozen[0], 0) || !kill(frozen[1], 0);) {
+        cr_assert(gs_now() < deadline, "a frozen rank is still there");
+        gs_sleep(0.01);
+    }
+    unlink("hold-end0");
+    const char *log = await_end(launcher, "log", 0);
+    assert_contains(log, "killing rank 1");
+    assert_contains(log, "killing rank 2");
+    cr_assert_null(strstr(log, "killing rank 0"), "%s", log);
+}
+
+Test(one_machine, sigterm_to_the_supervisor_stops_the_job) {
+    pid_t launcher = run_alone("-n 2 --restarts 1");
+    await_member(1, 2);
+    kill(parent_of(await_member(0, 2)), SIGTERM);
+    cr_assert_null(strstr(await_end(launcher, "log", 128 + SIGTERM), "replacing"));
 }
 
 /* ---- Restarts -------------------------------------------------------------------------------- */
@@ -277,6 +331,41 @@ Test(machines, a_launcher_that_is_killed_brings_word_of_its_ranks) {
 
 Test(machines, a_launcher_that_is_told_to_stop_brings_word_of_its_ranks) {
     lose_launcher(SIGTERM);
+}
+
+static void lose_supervisor(bool with_launcher) {
+    const char *options = "-n 1 --nodes 2 --min-ranks 1";
+    pid_t first = run_on("a", 0, options), second = run_on("b", 1, options);
+    await_member(1, 2);
+    pid_t supervisor = parent_of(await_member(0, 2));
+    gs_sleep(0.5); /* the supervisor reads the rank's view meanwhile */
+    kill(supervisor, SIGSTOP);
+    if (with_launcher)
+        kill(first, SIGKILL);
+    kill(supervisor, SIGKILL);
+    await_member(1, 1);
+    assert_logged(finish(second, "b"), "rank 1 ends as 0 of 1");
+}
+
+Test(machines, word_comes_when_the_supervisor_is_killed) {
+    lose_supervisor(false);
+}
+
+Test(machines, word_comes_when_the_launcher_and_the_supervisor_are_killed) {
+    lose_supervisor(true);
+}
+
+Test(machines, a_launcher_ends_with_the_job_though_its_only_rank_has_frozen) {
+    use_short_timeout();
+    write_file("hold-end0", "");
+    write_file("hold-end1", "");
+    write_file("stop", "");
+    const char *options = "-n 1 --nodes 2 --min-ranks 1";
+    pid_t first = run_on("a", 0, options), second = run_on("b", 1, options);
+    kill(recorded_pid("ended", 1), SIGSTOP);
+    unlink("hold-end0");
+    await_end(first, "a", 0);
+    assert_logged(await_end(second, "b", 0), "killing rank 1");
 }
 
 Test(machines, a_frozen_half_is_killed_and_replaced) {

@@ -53,10 +53,12 @@ static bool sentinel_start(const run_job *job, run_sentinel *sentinel) {
         sigset_t all;
         sigfillset(&all);
         sigprocmask(SIG_SETMASK, &all, NULL);
-        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        prctl(PR_SET_PDEATHSIG, SIGCONT); /* it must see the socket's end even if it is stopped */
         close(ends[0]);
         rename_process(job);
         answer_questions(ends[1]);
+        /* The launcher has been killed, and perhaps the supervisor with it. */
+        gs_watcher_take_over(job->backup);
         _exit(0);
     }
     close(ends[1]);
@@ -75,8 +77,8 @@ static bool sentinel_received(const run_sentinel *sentinel, const siginfo_t *sig
 }
 
 static void sentinel_stop(const run_sentinel *sentinel) {
-    close(sentinel->socket);
     kill(sentinel->pid, SIGKILL);
+    close(sentinel->socket);
     waitpid(sentinel->pid, NULL, 0);
 }
 
@@ -162,6 +164,8 @@ int run_launch(run_job *job) {
     choose_signals(&signals);
     sigprocmask(SIG_BLOCK, &signals, &job->original_mask);
     prctl(PR_SET_CHILD_SUBREAPER, 1);
+    if (job->min_ranks > 0 && !(job->backup = gs_watcher_backup_create()))
+        return cli_fail(CLI_FAILED, "cannot share memory with the supervisor: %s", strerror(errno));
     launcher self = {0};
     int ends[2];
     pid_t supervisor = -1;
@@ -182,6 +186,7 @@ int run_launch(run_job *job) {
     if (WIFEXITED(status))
         return WEXITSTATUS(status);
     run_kill_descendants();
+    gs_watcher_take_over(job->backup);
     return cli_fail(128 + WTERMSIG(status), "the supervisor was killed by signal %d (%s)",
                     WTERMSIG(status), strsignal(WTERMSIG(status)));
 }

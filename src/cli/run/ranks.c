@@ -235,11 +235,14 @@ bool run_notices_open(run_notices *notices) {
 bool run_notices_next(run_notices *notices, const run_job *job, gs_notice *notice) {
     for (int caller; notices->listener >= 0 && (caller = gs_accept(notices->listener)) >= 0;) {
         gs_wait wait = gs_wait_start(notice_limit_s, NULL);
-        bool is_valid = gs_socket_is_same_user(caller, &(pid_t){0}) &&
+        pid_t sender = 0;
+        bool is_valid = gs_socket_is_same_user(caller, &sender) &&
                         gs_socket_receive(caller, notice, sizeof *notice, &wait) &&
                         notice->local_rank >= 0 && notice->local_rank < job->ranks;
+        if (is_valid && notice->pid == 0)
+            notice->pid = sender;
         if (is_valid && notice->kind == GS_NOTICE_VIEW)
-            gs_watcher_read_view(&notices->watcher, caller, &wait);
+            gs_watcher_read_view(&notices->watcher, job->backup, caller, &wait);
         gs_socket_close(&caller);
         if (is_valid)
             return true;
@@ -277,8 +280,8 @@ int run_rank_start(run_rank *rank, const run_job *job, int local_rank, pid_t gro
         run_explain_script(job->program);
         return status;
     }
-    rank->is_outside = rank->is_lost;
-    rank->is_lost = rank->has_joined = false;
+    *rank = (run_rank){rank->pid, .is_outside = rank->is_lost,
+                       .outputs = {rank->outputs[0], rank->outputs[1]}};
     for (int number = 1; number < NSIG; number++)
         if (run_stops_job(number) && sigismember(&missed, number))
             kill(rank->pid, number);
@@ -292,6 +295,12 @@ bool run_rank_kill_frozen(run_rank *rank, pid_t process) {
     kill(process, SIGKILL);
     kill(rank->pid, SIGKILL);
     return true;
+}
+
+bool run_rank_is_stopped(const run_rank *rank) {
+    bool has_member = rank->member && descends_from(rank->member, rank->pid) &&
+                      gs_process_state(rank->member, &(pid_t){0}) != 'Z';
+    return run_is_stopped(has_member ? rank->member : rank->pid);
 }
 
 void run_rank_close_outputs(run_rank *rank) {

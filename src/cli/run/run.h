@@ -14,7 +14,8 @@
 /* `gradsync run` is three processes. The launcher, which the user started, receives signals, and
  * asks the sentinel whether the ranks have had them too. The supervisor starts the ranks, signals
  * them and adopts whatever they leave behind. The launcher and the supervisor each clean up when
- * the other is killed, which one process could not do for itself after SIGKILL. */
+ * the other is killed, which one process could not do for itself after SIGKILL. If both are, the
+ * sentinel tells the other machines. */
 
 typedef struct run_job {
     char **program;        /* points into the process's own command line */
@@ -26,6 +27,7 @@ typedef struct run_job {
     double grace_s;             /* from asking the ranks to stop until killing them */
     const char *nsys_directory; /* or NULL */
     sigset_t original_mask;     /* the blocked signals that ranks inherit */
+    gs_watcher_backup *backup;  /* NULL if no rank may fail */
 } run_job;
 
 static inline bool run_stops_job(int signal) {
@@ -88,8 +90,13 @@ typedef struct run_rank {
     pid_t pid;    /* 0 unless running */
     bool is_lost; /* it has failed, and has not been replaced */
     bool has_joined;
-    bool is_outside; /* it is a replacement or has found the job, and has not joined so far */
-    int outputs[2];  /* where it writes with --tag; otherwise -1 */
+    bool has_succeeded; /* it has exited with 0 */
+    bool is_left_out;   /* the job has gone on without it */
+    pid_t member;       /* its process that is in the job, since it may be a wrapper; or 0 */
+    double silent_at;   /* when that process last failed to answer, or 0 */
+    double frozen_s;    /* for how long it has been frozen while the job was ending */
+    bool is_outside;    /* it is a replacement or has found the job, and has not joined so far */
+    int outputs[2];     /* where it writes with --tag; otherwise -1 */
 } run_rank;
 
 /* Where the ranks of a job that outlives them say how they stand. */
@@ -102,7 +109,7 @@ typedef struct run_notices {
 
 /* Returns false, with errno set, on an error. */
 bool run_notices_open(run_notices *notices);
-/* Returns false if no more have arrived. */
+/* Returns false if no more have arrived. A notice from a rank gets its sender's process id. */
 bool run_notices_next(run_notices *notices, const run_job *job, gs_notice *notice);
 /* Call this once the ranks are gone. The other machines then hear of it. */
 void run_notices_close(run_notices *notices, const run_job *job, bool has_finished);
@@ -113,6 +120,8 @@ int run_rank_start(run_rank *rank, const run_job *job, int local_rank, pid_t gro
                    const run_notices *notices);
 /* Kills the rank if `process` is it or descends from it. */
 bool run_rank_kill_frozen(run_rank *rank, pid_t process);
+/* Whether a signal has stopped the rank's member, or the rank itself if it has none. */
+bool run_rank_is_stopped(const run_rank *rank);
 void run_rank_close_outputs(run_rank *rank);
 
 /* ---- The supervisor -------------------------------------------------------------------------- */

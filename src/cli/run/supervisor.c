@@ -1,5 +1,5 @@
 /* The process that watches the ranks, replaces them, and ends the job as a whole. */
-#include "cli/run/run.h"
+#include "cli/run/supervisor.h"
 
 #include "base/system.h"
 #include "cli/common/common.h"
@@ -17,68 +17,14 @@
 #include <unistd.h>
 
 enum {
-    REPORTING_S = 4, /* the library names a dead rank within 3 */
-    FINISHING_S = 4, /* ranks that end within this time count as ending together */
     FAILURES_NAMED = 8,
-    EVENTS = 3
+    EVENTS = 4
 };
-
-static const double launcher_delay_s = 0.25; /* how late its report of a signal may be */
-
-typedef enum phase {
-    RUNNING,
-    REPLACING,   /* a rank is lost, unless the launcher is about to report a signal that ended it */
-    FINISHING,   /* ranks have finished, and only replacements that have not joined are left */
-    REPORTING,   /* a rank has failed, and the others may be about to say how */
-    STOPPING,    /* the ranks have been told to stop */
-    RANKS_GONE,  /* they left processes behind, and the launcher may be about to report why */
-    CLEANING_UP, /* those processes have been told to stop */
-    OVER
-} phase;
-
-typedef struct supervisor {
-    const run_job *job;
-    int launcher, child_signals;
-    pid_t group;      /* the launcher's process group, in which the ranks start */
-    run_relay *relay; /* NULL without --tag */
-    run_rank *ranks;
-    run_notices notices;
-    int running, failures;
-    int finished, restarts;  /* the ranks that have exited with 0, and the replacements started */
-    double finished_at;      /* when the latest of those ranks did */
-    int first_loss;          /* the exit status of the first rank that the job outlived, or 0 */
-    bool lost_later;         /* the job went on after `finished_at`, and then lost a rank */
-    bool finished_elsewhere; /* another machine's launcher has said so */
-    phase phase;
-    double remaining_s;    /* of the phase */
-    bool stop_requested;   /* by a signal, or by the supervisor after a failure */
-    bool stop_undelivered; /* the launcher has yet to say who got it, and time does not count */
-    bool group_told_to_stop, all_told_to_stop; /* by somebody else's signal */
-    int stop_signal;                           /* the one that stopped a healthy job, or 0 */
-    int exit_status;
-} supervisor;
-
-static void enter(supervisor *self, phase next, double seconds) {
-    self->phase = next;
-    self->remaining_s = seconds;
-}
 
 static void signal_ranks(const supervisor *self, int number) {
     for (int i = 0; i < self->job->ranks; i++)
         if (self->ranks[i].pid)
             kill(self->ranks[i].pid, number);
-}
-
-static int exit_status_of(int status) {
-    return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
-}
-
-static void say_failure(const char *order, int rank, int status) {
-    if (WIFEXITED(status))
-        cli_say("%srank %d exited with status %d", order, rank, WEXITSTATUS(status));
-    else
-        cli_say("%srank %d was killed by signal %d (%s)", order, rank, WTERMSIG(status),
-                strsignal(WTERMSIG(status)));
 }
 
 static void note_failure(supervisor *self, int rank, int status) {
@@ -92,134 +38,9 @@ static void note_failure(supervisor *self, int rank, int status) {
         self->stop_signal ? exit_status != 128 + self->stop_signal : self->phase == REPORTING;
     if (!unexpected || self->failures++ >= FAILURES_NAMED)
         return;
-    say_failure(self->failures > 1 ? "then " : "", rank, status);
+    run_say_failure(self->failures > 1 ? "then " : "", rank, status);
     if (first && WIFEXITED(status))
         run_explain_script(self->job->program);
-}
-
-/* ---- A job that outlives its ranks ----------------------------------------------------------- */
-
-static bool is_ending(const supervisor *self) {
-    return self->finished > 0 || self->finished_elsewhere;
-}
-
-static void note_loss(supervisor *self, int local_rank, int status) {
-    run_rank *rank = &self->ranks[local_rank];
-    say_failure("", self->job->first_rank + local_rank, status);
-    if (self->first_loss == 0 && WIFEXITED(status))
-        run_explain_script(self->job->program);
-    if (self->first_loss == 0)
-        self->first_loss = exit_status_of(status);
-    rank->is_lost = true;
-    if (self->finished > 0)
-        self->lost_later |= !rank->is_outside && gs_now() > self->finished_at + FINISHING_S;
-    if (self->phase < REPORTING)
-        enter(self, REPLACING, launcher_delay_s);
-}
-
-static bool only_latecomers_run(const supervisor *self) {
-    for (int i = 0; i < self->job->ranks; i++)
-        if (self->ranks[i].pid && !self->ranks[i].is_outside)
-            return false;
-    return is_ending(self);
-}
-
-/* Once a rank has finished, a replacement could only start the job again. */
-static void replace_lost_ranks(supervisor *self) {
-    const run_job *job = self->job;
-    for (int i = 0; i < job->ranks && !is_ending(self) && self->restarts < job->restarts; i++) {
-        if (!self->ranks[i].is_lost)
-            continue;
-        cli_say("replacing rank %d (restart %d of %d)", job->first_rank + i, ++self->restarts,
-                job->restarts);
-        self->running += run_rank_start(&self->ranks[i], job, i, self->group, &self->notices) == 0;
-    }
-    int left = self->running + self->finished + job->remote_ranks;
-    if (left >= job->min_ranks) {
-        enter(self, RUNNING, INFINITY);
-        return;
-    }
-    cli_say("the job needs %d rank%s, and has at most %d left", job->min_ranks,
-            job->min_ranks == 1 ? "" : "s", left);
-    self->exit_status = self->first_loss;
-    enter(self, REPORTING, REPORTING_S);
-}
-
-/* Such a replacement has no work to save. */
-static void drop_latecomers(supervisor *self) {
-    enter(self, RUNNING, INFINITY);
-    if (!only_latecomers_run(self))
-        return;
-    for (int i = 0; i < self->job->ranks; i++) {
-        if (!self->ranks[i].pid)
-            continue;
-        cli_say("the job has finished without the replacement for rank %d",
-                self->job->first_rank + i);
-        kill(self->ranks[i].pid, SIGKILL);
-        self->ranks[i].pid = 0;
-        self->running--;
-    }
-}
-
-/* The ranks of other machines are taken to have ended like those that finished here. */
-static bool has_finished(const supervisor *self) {
-    return is_ending(self) && !self->lost_later &&
-           self->finished + self->job->remote_ranks >= self->job->min_ranks;
-}
-
-static bool can_spare_a_rank(const supervisor *self) {
-    const run_job *job = self->job;
-    return (self->restarts < job->restarts && !is_ending(self)) ||
-           self->running - 1 + self->finished + job->remote_ranks >= job->min_ranks;
-}
-
-/* The rank counts as lost at once, since a process that hangs in the kernel may never end. The
- * ranks of a suspended launcher are stopped on purpose. */
-static void kill_frozen_rank(supervisor *self, const gs_notice *notice) {
-    run_rank *rank = &self->ranks[notice->local_rank];
-    bool is_left_out = notice->kind == GS_NOTICE_LEFT_OUT;
-    if (self->phase >= REPORTING || run_is_stopped(getppid()) ||
-        !(is_left_out || can_spare_a_rank(self)) || !run_rank_kill_frozen(rank, notice->pid))
-        return;
-    cli_say("killing rank %d, which does not answer; the job %s",
-            self->job->first_rank + notice->local_rank,
-            is_left_out ? "has gone on without it" : "is waiting for it");
-    rank->pid = 0;
-    rank->is_outside = is_left_out;
-    self->running--;
-    note_loss(self, notice->local_rank, W_EXITCODE(0, SIGKILL));
-}
-
-/* An exit with 0, as after a signal to this rank alone, then does not mean that the job has
- * finished. */
-static void replace_missed_rank(supervisor *self, int local_rank) {
-    run_rank *rank = &self->ranks[local_rank];
-    if (self->phase >= REPORTING || rank->pid || rank->is_lost || !rank->has_joined ||
-        self->restarts == self->job->restarts)
-        return;
-    cli_say("rank %d has left the job, which goes on", self->job->first_rank + local_rank);
-    self->finished--;
-    rank->is_lost = true;
-    enter(self, REPLACING, launcher_delay_s);
-}
-
-static void on_notices(supervisor *self) {
-    for (gs_notice notice; run_notices_next(&self->notices, self->job, &notice);) {
-        run_rank *rank = &self->ranks[notice.local_rank];
-        if (notice.kind == GS_NOTICE_MEMBER || notice.kind == GS_NOTICE_VIEW) {
-            rank->has_joined |= notice.kind == GS_NOTICE_MEMBER;
-            rank->is_outside = !rank->has_joined;
-            self->notices.job_has_run |= rank->has_joined;
-        } else if (notice.kind == GS_NOTICE_MISSED) {
-            replace_missed_rank(self, notice.local_rank);
-        } else if (notice.kind == GS_NOTICE_FINISHED) {
-            self->finished_elsewhere = true;
-        } else {
-            kill_frozen_rank(self, &notice);
-        }
-    }
-    if (self->phase == RUNNING && self->running > 0 && only_latecomers_run(self))
-        enter(self, FINISHING, FINISHING_S);
 }
 
 /* ---- Events ---------------------------------------------------------------------------------- */
@@ -234,12 +55,10 @@ static pid_t reap(supervisor *self, pid_t which) {
         self->ranks[i].pid = 0;
         self->running--;
         if (status == 0) {
-            self->finished++;
-            self->finished_at = gs_now();
-            self->lost_later = false;
+            run_note_success(self, i);
         } else if (self->job->min_ranks > 0 &&
                    (self->phase < REPORTING || self->ranks[i].is_outside)) {
-            note_loss(self, i, status);
+            run_note_loss(self, i, status);
         } else {
             note_failure(self, self->job->first_rank + i, status);
         }
@@ -263,7 +82,7 @@ static void on_children(supervisor *self) {
         self->phase = OVER;
     else if (self->running == 0 && self->phase < RANKS_GONE)
         enter(self, RANKS_GONE, launcher_delay_s);
-    else if (self->phase == RUNNING && only_latecomers_run(self))
+    else if (self->phase == RUNNING && run_has_only_latecomers(self))
         enter(self, FINISHING, FINISHING_S);
 }
 
@@ -321,9 +140,9 @@ static void stop_leftovers(supervisor *self) {
 static void on_deadline(supervisor *self) {
     if (self->phase < REPORTING) {
         if (self->phase == REPLACING)
-            replace_lost_ranks(self);
+            run_replace_lost_ranks(self);
         else
-            drop_latecomers(self);
+            run_drop_latecomers(self);
         on_children(self);
         return;
     }
@@ -346,26 +165,54 @@ static void on_deadline(supervisor *self) {
     self->phase = OVER;
 }
 
-/* Time does not count while the job is suspended. Ctrl-Z stops the launcher but not the supervisor.
- * A scheduler stops both, which shows as a wait that took far longer than was asked. */
-static void wait_for_events(supervisor *self, struct pollfd events[EVENTS]) {
-    if (isinf(self->remaining_s) || self->stop_undelivered) {
-        poll(events, EVENTS, -1);
+/* A signal to stop that the launcher has not reported was for the supervisor alone. It stays
+ * pending until deliver() takes it. */
+static void pass_own_signals_on(supervisor *self, bool is_pending) {
+    if (is_pending)
+        self->stop_seen_at = gs_now();
+    if (self->stop_seen_at == 0 || gs_now() < self->stop_seen_at + 2 * launcher_delay_s)
         return;
+    sigset_t pending;
+    sigpending(&pending);
+    for (int number = 1; number < NSIG; number++) {
+        if (!sigismember(&self->stops, number) || !sigismember(&pending, number))
+            continue;
+        sigdelset(&self->stops, number);
+        if (!self->stop_requested && getppid() == self->launcher_pid)
+            kill(self->launcher_pid, number);
+    }
+    signalfd(self->stop_signals, &self->stops, 0);
+    self->stop_seen_at = 0;
+}
+
+/* Time does not count while the job is suspended. Ctrl-Z stops the launcher but not the supervisor.
+ * A scheduler stops both, which shows as a wait that took far longer than was asked.
+ * Returns the time that counts. */
+static double wait_for_events(supervisor *self, struct pollfd events[EVENTS]) {
+    bool is_timed =
+        !isinf(self->remaining_s) || run_awaits_last_ranks(self) || self->stop_seen_at > 0;
+    if (!is_timed || self->stop_undelivered) {
+        poll(events, EVENTS, -1);
+        return 0;
     }
     double start = gs_now();
     poll(events, EVENTS, (int)ceil(1000 * fmax(0, fmin(self->remaining_s, 0.1))));
-    if (!run_is_stopped(getppid()))
-        self->remaining_s -= fmin(gs_now() - start, 0.5);
+    return run_is_stopped(getppid()) ? 0 : fmin(gs_now() - start, 0.5);
 }
 
 static void watch(supervisor *self) {
     while (self->phase != OVER) {
-        struct pollfd events[EVENTS] = {{self->launcher, POLLIN, 0},
-                                        {self->child_signals, POLLIN, 0},
-                                        {self->notices.listener, POLLIN, 0}};
-        wait_for_events(self, events);
-        on_notices(self);
+        struct pollfd events[EVENTS] = {
+            {self->launcher, POLLIN, 0},
+            {self->child_signals, POLLIN, 0},
+            {self->notices.listener, POLLIN, 0},
+            {self->stop_seen_at > 0 ? -1 : self->stop_signals, POLLIN, 0}};
+        double elapsed_s = wait_for_events(self, events);
+        self->remaining_s -= elapsed_s;
+        run_on_notices(self);
+        run_kill_frozen_last_ranks(self, elapsed_s);
+        if (!events[0].revents)
+            pass_own_signals_on(self, events[3].revents != 0);
         if (events[0].revents)
             on_launcher(self);
         else if (events[1].revents)
@@ -422,9 +269,22 @@ static int take_child_signals(void) {
     return signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK);
 }
 
+static int watch_stop_signals(sigset_t *stops) {
+    sigemptyset(stops);
+    for (int number = 1; number < NSIG; number++)
+        if (run_stops_job(number))
+            sigaddset(stops, number);
+    return signalfd(-1, stops, SFD_CLOEXEC | SFD_NONBLOCK);
+}
+
 int run_supervise(const run_job *job, int launcher) {
-    supervisor self = {job, launcher, take_child_signals(), getpgrp(), .remaining_s = INFINITY};
-    if (self.child_signals < 0)
+    supervisor self = {job,
+                       launcher,
+                       take_child_signals(),
+                       .launcher_pid = getppid(),
+                       .group = getpgrp(),
+                       .remaining_s = INFINITY};
+    if (self.child_signals < 0 || (self.stop_signals = watch_stop_signals(&self.stops)) < 0)
         return cli_fail(CLI_FAILED, "cannot watch for signals: %s", strerror(errno));
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     prctl(PR_SET_NAME, "gs-supervisor");
@@ -441,7 +301,7 @@ int run_supervise(const run_job *job, int launcher) {
         watch(&self);
     if (self.exit_status == 0 && self.running > 0)
         self.exit_status = 128 + (self.stop_signal ? self.stop_signal : SIGKILL);
-    if (self.exit_status == 0 && !has_finished(&self))
+    if (self.exit_status == 0 && !run_has_finished(&self))
         self.exit_status = self.first_loss;
     signal_ranks(&self, SIGKILL);
     run_kill_descendants();
