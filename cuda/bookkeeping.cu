@@ -80,6 +80,10 @@ GS_DEVICE void decide(const gs_finish_args &args, bool all_used) {
         *args.verdict = gs_verdict_of(&outcome);
     if (args.captured)
         set_mark({&args.report->replays, 0});
+    if (args.graph_steps && args.captured)
+        args.graph_steps->replays++;
+    else if (args.graph_steps)
+        args.graph_steps->host_steps = args.host_steps;
     if (!sound)
         record_failed_step(args);
 }

@@ -39,7 +39,7 @@ typedef struct gs_scaling {
     int32_t num_weights;
 } gs_scaling;
 
-/* The first `count` tiles of a transfer, in `num_parts` of its `parts` parts. */
+/* `count` tiles of a transfer from `first` on, in `num_parts` of its `parts` parts. */
 typedef struct gs_tiles {
     const gs_segment *segments;
     const gs_tensor *tensors;
@@ -47,7 +47,7 @@ typedef struct gs_tiles {
     /* NULL, unless the one part lies in separate shards. Each word is the address at which the
      * whole tensor would start, modulo 2^64. */
     const uint64_t *shards;
-    uint32_t num_segments, count;
+    uint32_t num_segments, first, count;
     uint32_t first_id, end_id; /* the tiles of other tensors are skipped */
     int32_t parts, first_part, num_parts;
     uint32_t all_flags; /* as if set on every source */
@@ -75,6 +75,18 @@ typedef enum gs_move_scale {
     GS_BY_SCALING /* flatten applies gs_scale_before(), and unflatten gs_scale_after() */
 } gs_move_scale;
 
+/* What the kernels need for WIRE_INT8. */
+typedef struct gs_records {
+    gs_shares shares; /* zero on any other wire */
+    int32_t rank;
+    /* The copies of each record to add up, or 0 to read the one in staging. That one is this rank's
+     * term, and `others` has a share for each rank. */
+    int32_t terms;
+    const char *others;
+    uint64_t step; /* as the host has counted */
+    const gs_graph_steps *graph_steps;
+} gs_records;
+
 /* A copy between tensors and staging, which may cast and scale. */
 typedef struct gs_move {
     gs_tiles tiles;
@@ -84,6 +96,7 @@ typedef struct gs_move {
     gradsync_dtype wire;
     char *staging;
     uint64_t part_bytes;
+    gs_records records;
     double factor;
     gs_scaling scaling;
     /* Both are laid out as the accumulator is. */
@@ -114,6 +127,8 @@ typedef struct gs_sum {
 } gs_sum;
 
 cudaError_t gs_launch_sum(const gs_sum *sum, cudaStream_t stream);
+/* The same for the records of the move's tiles, whose sum it quantises. */
+cudaError_t gs_launch_sum_records(const gs_move *move, cudaStream_t stream);
 
 /* Applies outcome->clip to at most one transfer of each dtype, in one part of each. */
 cudaError_t gs_launch_clip(const gs_tiles *transfers, int num_transfers, const gs_outcome *outcome,
@@ -169,6 +184,8 @@ typedef struct gs_finish_args {
     uint64_t hash;
     bool skip, has_unused, captured;
     gs_counters before;
+    gs_graph_steps *graph_steps; /* or NULL */
+    uint64_t host_steps;         /* for `graph_steps`, unless the step is captured */
     gs_scaling scaling;
     const uint64_t *failed;
     uint64_t *disagreed;

@@ -1,4 +1,5 @@
 // The kernels that pass over tensors.
+#include "int8.cuh"
 #include "squares.cuh"
 #include "walk.cuh"
 
@@ -13,6 +14,9 @@ constexpr unsigned MAX_BLOCKS = 3;
 #define GS_TILE_KERNEL(TILES)                                                                      \
     static __global__ __launch_bounds__(BLOCK,                                                     \
                                         (TILES) < MAX_BLOCKS ? MAX_BLOCKS + 1 - (TILES) : 1) void
+
+// A tile with its record spills from 80 registers, so this asks for two blocks on every GPU.
+constexpr unsigned RECORD_TILES = MAX_BLOCKS - 1;
 
 template <typename Sum>
 constexpr unsigned FLOAT_TILES = sizeof(Sum) / sizeof(float);
@@ -33,8 +37,8 @@ GS_DEVICE void find_changes(Tile<Sum> &tile, const gs_move &move, const Place &p
         tile.at[i] = GS_OUTER_CHANGE(start.at[i], tile.at[i]) * static_cast<Sum>(move.factor);
 }
 
-template <typename Sum, bool ACCUMULATES>
-GS_TILE_KERNEL(FLOAT_TILES<Sum> *(1 + ACCUMULATES))
+template <typename Sum, bool ACCUMULATES, bool INT8 = false>
+GS_TILE_KERNEL(INT8 && !ACCUMULATES ? RECORD_TILES : FLOAT_TILES<Sum> * (1 + ACCUMULATES))
 gradsync_flatten(const __grid_constant__ gs_move move) {
     gs_scale scale = gs_multiplying_by(move.scale == GS_BY_SCALING ? 1 : move.factor);
     // No other wire has to wait for the ranks' weights.
@@ -43,6 +47,7 @@ gradsync_flatten(const __grid_constant__ gs_move move) {
     bool copies = !ACCUMULATES && move.wire == move.tiles.dtype && gs_scale_is_identity(scale);
     Format own = format_of(move.tiles.dtype, copies), wire = format_of(move.wire, copies);
     int part = move.tiles.first_part + static_cast<int>(blockIdx.y);
+    uint64_t seed = INT8 ? rounding_seed(move.records, move.records.rank) : 0;
     for_each_tile(move.tiles, part, [&](const Place &place) {
         unsigned flags = move.source == GS_READ_INPUT ? 0 : place.flags;
         bool holds = ACCUMULATES && move.destination == GS_WRITE_SUMS,
@@ -55,6 +60,12 @@ gradsync_flatten(const __grid_constant__ gs_move move) {
             add(tile, load<Sum>(place.in_accumulator(move.tiles, move.operand, sizeof(Sum))));
         if (ACCUMULATES && move.source == GS_READ_OUTER_CHANGE && !(flags & GS_SOURCE_STALE))
             find_changes(tile, move, place, own);
+        if constexpr (INT8) {
+            Record record = record_of(move, part, place);
+            quantise(tile, place, seed,
+                     record.address(move.staging, record.share, move.records.shares));
+            return;
+        }
         rescale(tile, gs_multiplying_by(scale.factor));
         Run to = holds      ? place.in_accumulator(move.tiles, move.sums, sizeof(Sum))
                  : in_place ? place.in_tensor(size_of<Sum>(own))
@@ -63,8 +74,8 @@ gradsync_flatten(const __grid_constant__ gs_move move) {
     });
 }
 
-template <typename Sum, bool ACCUMULATES>
-GS_TILE_KERNEL(FLOAT_TILES<Sum> *(1 + ACCUMULATES))
+template <typename Sum, bool ACCUMULATES, bool INT8 = false>
+GS_TILE_KERNEL(INT8 && !ACCUMULATES ? RECORD_TILES : FLOAT_TILES<Sum> * (1 + ACCUMULATES))
 gradsync_unflatten(const __grid_constant__ gs_move move) {
     __shared__ gs_squares squares;
     set_mark(move.mark);
@@ -84,13 +95,17 @@ gradsync_unflatten(const __grid_constant__ gs_move move) {
     if (move.squares)
         start_squares(&squares);
     for_each_tile(move.tiles, part, [&](const Place &place) {
-        bool in_place = place.staged_at == GS_IN_PLACE;
+        bool in_place = !INT8 && place.staged_at == GS_IN_PLACE;
         bool is_there = in_place && unchanged && !move.tiles.shards;
         if (is_there && copies)
             return;
-        Tile<Sum> tile = load<Sum>(in_place ? place.in_tensor(size_of<Sum>(wire))
-                                            : in_staging(move, part, place, size_of<Sum>(wire)),
-                                   wire);
+        Tile<Sum> tile;
+        if constexpr (INT8)
+            tile = restore(move, record_of(move, part, place), place.count);
+        else
+            tile = load<Sum>(in_place ? place.in_tensor(size_of<Sum>(wire))
+                                      : in_staging(move, part, place, size_of<Sum>(wire)),
+                             wire);
         if (adds)
             add(tile, load<Sum>(place.in_accumulator(move.tiles, move.operand, sizeof(Sum))));
         rescale(tile, scale);
@@ -133,6 +148,15 @@ gradsync_sum(const __grid_constant__ gs_sum sum) {
         store(tile, own, format);
     }
     set_mark(sum.mark); // last, since a captured mark reads host memory
+}
+
+GS_TILE_KERNEL(RECORD_TILES) gradsync_sum_records(const __grid_constant__ gs_move move) {
+    uint64_t seed = rounding_seed(move.records, GS_INT8_SUM);
+    for_each_tile(move.tiles, 0, [&](const Place &place) {
+        Record record = record_of(move, 0, place);
+        quantise(restore(move, record, place.count), place, seed,
+                 record.address(move.staging, record.share, move.records.shares));
+    });
 }
 
 struct TilesByDtype {
@@ -180,7 +204,10 @@ cudaError_t gs_preload_moves(void) {
                    gradsync_flatten<double, true>, gradsync_unflatten<float, false>,
                    gradsync_unflatten<float, true>, gradsync_unflatten<double, false>,
                    gradsync_unflatten<double, true>, gradsync_sum<float>, gradsync_sum<double>,
-                   gradsync_clip<float>, gradsync_clip<double>, gradsync_checksums);
+                   gradsync_clip<float>, gradsync_clip<double>, gradsync_checksums,
+                   gradsync_flatten<float, false, true>, gradsync_flatten<float, true, true>,
+                   gradsync_unflatten<float, false, true>, gradsync_unflatten<float, true, true>,
+                   gradsync_sum_records);
 }
 
 cudaError_t gs_launch_flatten(const gs_move *move, cudaStream_t stream) {
@@ -189,13 +216,20 @@ cudaError_t gs_launch_flatten(const gs_move *move, cudaStream_t stream) {
     auto kernel = move->tiles.dtype == GRADSYNC_F64 ? gradsync_flatten<double, true>
                   : accumulates                     ? gradsync_flatten<float, true>
                                                     : gradsync_flatten<float, false>;
+    if (move->records.shares.bytes)
+        kernel = accumulates ? gradsync_flatten<float, true, true>
+                             : gradsync_flatten<float, false, true>;
     return launch(kernel, grid_for(move->tiles), BLOCK, stream, *move);
 }
 
 cudaError_t gs_launch_unflatten(const gs_move *move, cudaStream_t stream) {
     bool wide = move->tiles.dtype == GRADSYNC_F64;
     auto kernel = wide ? gradsync_unflatten<double, false> : gradsync_unflatten<float, false>;
-    if (move->source == GS_READ_PLUS_HELD)
+    bool adds = move->source == GS_READ_PLUS_HELD;
+    if (move->records.shares.bytes)
+        kernel =
+            adds ? gradsync_unflatten<float, true, true> : gradsync_unflatten<float, false, true>;
+    else if (adds)
         kernel = wide ? gradsync_unflatten<double, true> : gradsync_unflatten<float, true>;
     return launch(kernel, grid_for(move->tiles), BLOCK, stream, *move);
 }
@@ -203,6 +237,10 @@ cudaError_t gs_launch_unflatten(const gs_move *move, cudaStream_t stream) {
 cudaError_t gs_launch_sum(const gs_sum *sum, cudaStream_t stream) {
     return launch(sum->dtype == GRADSYNC_F64 ? gradsync_sum<double> : gradsync_sum<float>,
                   dim3(blocks_for(gs_divide_up(sum->count, GS_TILE))), BLOCK, stream, *sum);
+}
+
+cudaError_t gs_launch_sum_records(const gs_move *move, cudaStream_t stream) {
+    return launch(gradsync_sum_records, grid_for(move->tiles), BLOCK, stream, *move);
 }
 
 static cudaError_t launch_clip(const gs_tiles *all, int count, bool wide, const gs_outcome *outcome,

@@ -71,7 +71,8 @@ GS_DEVICE void for_each_tile(const gs_tiles &tiles, int part, Visit visit) {
     Share share = share_of_warp(tiles.count);
     if (share.first >= share.end)
         return;
-    uint32_t tile = static_cast<uint32_t>(share.first), end = static_cast<uint32_t>(share.end);
+    uint32_t tile = tiles.first + static_cast<uint32_t>(share.first);
+    uint32_t end = tiles.first + static_cast<uint32_t>(share.end);
     for (uint32_t index = find_segment(tiles, tile); tile < end; index++) {
         gs_segment segment = tiles.segments[index];
         uint64_t source = tiles.sources[segment.tensor], length = segment.count;

@@ -49,7 +49,7 @@ def ratio_value(ratio: Ratio, times: dict[str, float]) -> float | None:
     slower = [times[label] for label in ratio.slower if label in times]
     if ratio.meaningless or not slower or ratio.faster not in times:
         return None
-    return min(slower) / times[ratio.faster]
+    return ratio.traffic * min(slower) / times[ratio.faster]
 
 
 def ratio_cell(ratio: Ratio, times: dict[str, float]) -> str:

@@ -36,6 +36,7 @@ class Ratio:
     faster: str
     at_least: float | None = None  # for make gpu-check
     meaningless: str | None = None  # why it is skipped on this machine
+    traffic: float = 1  # the bytes that `faster` moves over `slower`'s, for a ratio of bandwidths
 
 
 @dataclass
@@ -168,6 +169,9 @@ def gpu_tables(layouts: list[str], gpus: int) -> dict[str, Table]:
     unflatten = Method("unflatten", "gradsync", ("unflatten",), 10)
     each = Method("a copy per tensor", "gradsync", ("copy-each",), 10)
     copy = Method("one device-to-device copy", "gradsync", ("copy",), 10)
+    int8 = Method("quantise and restore", "gradsync", ("int8-shards",), charted=False)
+    # Each of the two kernels moves a tile of F32 and its record; a copy moves two tiles.
+    int8_traffic = 2 * (4096 + 1040) / (2 * 4096)
     eight = Method("beside backward, 8 connections", "gradsync", ("overlap",), charted=False)
     one = Method("beside backward, 1 connection", "one connection", ("overlap",), charted=False)
     steps = [OURS, deferred, BATCHED, VIEWS, DDP, OURS_CLIP, DDP_CLIP, AUTOGRAD]
@@ -182,9 +186,10 @@ def gpu_tables(layouts: list[str], gpus: int) -> dict[str, Table]:
         Ratio("DDP / gradsync", labels(DDP), OURS.label, 2),
         Ratio("copy / flatten", labels(copy), flatten.label, 0.9),
         Ratio("copy / unflatten", labels(copy), unflatten.label, 0.9),
+        Ratio("bandwidth: 8-bit wire / copy", labels(copy), int8.label, 0.8, traffic=int8_traffic),
     ]
     together = [Ratio("grouped NCCL / defer_scale", labels(grouped), deferred.label, 1)]
-    copies = [flatten, unflatten, each, copy]
+    copies = [flatten, unflatten, int8, each, copy]
     tables = {
         "1": Table("1 GPU, F32", 1, "f32", layouts, steps + copies, alone + ratios),
         "launches": launch_table(layouts, gpus),

@@ -28,11 +28,14 @@ static const struct method {
     gradsync_reducer_config config;
 } methods[] = {
     {"plain", {.sync_every = 1}},
+    {"8-bit wire", {.sync_every = 1, .wire = GRADSYNC_WIRE_INT8}},
     {"local SGD, H = 100", {.sync_every = 100}},
     {"DiLoCo, H = 100", {DILOCO, .sync_every = 100}},
     {"DiLoCo, H = 50, BF16", {DILOCO, .sync_every = 50, .wire = GRADSYNC_WIRE_BF16}},
     {"the same, tuned",
      {.outer_rate = 0.6, .outer_momentum = 0.7, .sync_every = 50, .wire = GRADSYNC_WIRE_BF16}},
+    {"the same, with the 8-bit wire",
+     {.outer_rate = 0.6, .outer_momentum = 0.7, .sync_every = 50, .wire = GRADSYNC_WIRE_INT8}},
     {"low rank, rank 4", {.wire = GRADSYNC_WIRE_LOW_RANK, .sync_every = 1}},
     /* A control: it shows what the other ranks' data is worth. */
     {"no exchange", {.sync_every = UINT64_MAX}},

@@ -23,7 +23,7 @@ from typing import Any
 DTYPES = {"f32": 0, "f16": 1, "bf16": 2, "f64": 3, "i32": 4, "i64": 5, "u8": 6}
 OPS = {"average": 0, "sum": 1, "min": 2, "max": 3}
 MEMORIES = {"cuda": 0, "host": 1}
-WIRES = {"auto": 0, "f32": 1, "bf16": 2, "f16": 3, "low_rank": 4}
+WIRES = {"auto": 0, "f32": 1, "bf16": 2, "f16": 3, "low_rank": 4, "int8": 5}
 MAX_RANKS = 32768
 
 Enum = c_uint

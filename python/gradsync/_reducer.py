@@ -27,7 +27,7 @@ from gradsync._handles import Handle, creating
 from gradsync._native import DTYPES, OPS, WIRES, library
 from gradsync._records import Bucket, Comparison, Result, State, Stats, Tensor
 
-Wire: TypeAlias = Literal["auto", "f32", "bf16", "f16", "low_rank"]
+Wire: TypeAlias = Literal["auto", "f32", "bf16", "f16", "low_rank", "int8"]
 _UNOWNED = Buffer(0, 0, "u8", "cuda")  # stands for memory that only the library has the address of
 
 

@@ -84,3 +84,9 @@ def test_the_manuals_program(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) ->
     manual = (HERE.parents[1] / "docs/python.md").read_text()
     status, output = run_ranks(2, "-c", manual.split("```python\n")[1].split("```")[0])
     assert status == 0 and "weights [1. 2. 3.]" in output, output
+
+
+def test_the_manuals_diloco_program() -> None:
+    manual = (HERE.parents[1] / "docs/slow-links.md").read_text()
+    status, output = run_ranks(2, "-c", manual.split("```python\n")[1].split("```")[0])
+    assert status == 0 and output.count("weights [[1. 2. 3.]]") == 2, output

@@ -130,10 +130,12 @@ typedef struct gs_step_args {
     gs_logged_call model_entry; /* on the model_group; set before GS_STAGE_SUM_MODEL */
     gs_scale_params params;
     gs_dataflow flow; /* with GS_TO_HELD_SHARD, the step's stages are FLUSH and END */
+    uint64_t number;  /* the reducer's earlier steps, but for the replays that the backend counts */
     bool weighted, captured;
-    double weight;      /* this rank's, if weighted; the ranks' are added in rank order */
-    unsigned all_flags; /* as if set on every source */
-    gs_counters before; /* to go back to, if the exchange fails on the device */
+    bool follows_capture; /* an earlier step was captured, and may be replayed after this one */
+    double weight;        /* this rank's, if weighted; the ranks' are added in rank order */
+    unsigned all_flags;   /* as if set on every source */
+    gs_counters before;   /* to go back to, if the exchange fails on the device */
 } gs_step_args;
 
 /* Seconds from the step's `begin`. */

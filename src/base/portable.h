@@ -27,6 +27,18 @@ GS_PORTABLE uint64_t gs_round_up(uint64_t value, uint64_t multiple) {
     return gs_divide_up(value, multiple) * multiple;
 }
 
+GS_PORTABLE uint32_t gs_float_bits(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+GS_PORTABLE float gs_float_from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
 GS_PORTABLE uint64_t gs_double_bits(double value) {
     uint64_t bits;
     memcpy(&bits, &value, sizeof bits);

@@ -2,7 +2,8 @@
  *
  * In the type gs_dtype_for_sums(), each rank sends round(before(value + held)) in the wire type.
  * Where the order is fixed, the copies are added in rank order. If the wire type is the tensor's,
- * the result is round(after(sum)); otherwise the sum is rounded to the wire type first. */
+ * the result is round(after(sum)); otherwise the sum is rounded to the wire type first.
+ * rules/int8.h says how WIRE_INT8 rounds. */
 #ifndef GRADSYNC_RULES_ARITHMETIC_H
 #define GRADSYNC_RULES_ARITHMETIC_H
 

@@ -44,6 +44,7 @@ gs_buffers gs_buffers_of(const gs_layout *layout, const gs_staging_plan *staging
     size_t unused_counts = gs_unused_words(tensors) * sizeof(uint64_t);
     size_t outer_bytes = gs_layout_is_diloco(layout) ? layout->accumulator_bytes : 0;
     size_t weights = staging ? gs_num_weights(&staging->flow, layout->ranks) : 0;
+    bool is_int8 = layout->options.wire == GRADSYNC_WIRE_INT8;
 #define ON_GPU(count) .bytes = staging ? (count) : 0
     gs_buffers buffers = {
         .of = {
@@ -74,6 +75,7 @@ gs_buffers gs_buffers_of(const gs_layout *layout, const gs_staging_plan *staging
             [GS_BUFFER_OUTCOME] = {"a reducer", ON_GPU(sizeof(gs_outcome))},
             [GS_BUFFER_VERDICT] = {"a reducer", ON_GPU(sizeof(gradsync_verdict))},
             [GS_BUFFER_FAILED] = {"a reducer", ON_GPU(sizeof(uint64_t))},
+            [GS_BUFFER_GRAPH_STEPS] = {"a reducer", ON_GPU(is_int8 ? sizeof(gs_graph_steps) : 0)},
             [GS_BUFFER_SLOTS] = {"staging, which bucket_bytes sets",
                                  ON_GPU(staging->slots * staging->slot_bytes),
                                  .block = GS_BLOCK_UNTIL_REPLAN},

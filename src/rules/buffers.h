@@ -25,6 +25,7 @@ typedef enum gs_buffer_id {
     GS_BUFFER_OUTCOME,
     GS_BUFFER_VERDICT,
     GS_BUFFER_FAILED, /* a copy of the group's failure flag, which is in host memory */
+    GS_BUFFER_GRAPH_STEPS,
     GS_BUFFER_SLOTS,
     GS_BUFFER_SEGMENTS,
     GS_BUFFERS

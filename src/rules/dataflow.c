@@ -38,7 +38,14 @@ static gradsync_dtype wire_type_of(const gs_layout *layout, gradsync_dtype dtype
 }
 
 gs_wire gs_wire_of_type(gradsync_dtype type) {
-    return (gs_wire){type, gs_dtype_for_sums(type), (uint32_t)gs_dtype_size(type)};
+    return (gs_wire){type, gs_dtype_for_sums(type), (uint32_t)gs_dtype_size(type), 0};
+}
+
+/* A rank that sends nothing has no bytes to save, so it does not quantise. */
+static gs_wire wire_of(const gs_layout *layout, gradsync_dtype dtype) {
+    if (layout->options.wire == GRADSYNC_WIRE_INT8 && layout->communicates && dtype != GRADSYNC_F64)
+        return (gs_wire){GRADSYNC_F32, GRADSYNC_F32, 1, GS_INT8_BLOCK};
+    return gs_wire_of_type(wire_type_of(layout, dtype));
 }
 
 gs_dataflow gs_dataflow_of(const gs_layout *layout, gs_step_facts step) {
@@ -49,7 +56,7 @@ gs_dataflow gs_dataflow_of(const gs_layout *layout, gs_step_facts step) {
                         .adds_held_shard = step.has_held && gs_layout_holds_shards(layout)};
     bool reduces = step.kind == GS_STEP_EXCHANGE || flow.destination == GS_TO_HELD_SHARD;
     if (reduces && layout->communicates)
-        flow.route = options->ordered ? GS_ROUTE_RANK_ORDER : GS_ROUTE_COLLECTIVE;
+        flow.route = gs_adds_in_rank_order(options) ? GS_ROUTE_RANK_ORDER : GS_ROUTE_COLLECTIVE;
     if (step.kind == GS_STEP_EXCHANGE) {
         flow.scaling =
             options->wire == GRADSYNC_WIRE_F16 ? GS_SCALED_BEFORE_AND_AFTER : GS_SCALED_AFTER;
@@ -58,8 +65,9 @@ gs_dataflow gs_dataflow_of(const gs_layout *layout, gs_step_facts step) {
     for (gradsync_dtype dtype = GRADSYNC_F32; gs_dtype_is_float(dtype); dtype++) {
         gs_flow_types *types = &flow.of[dtype];
         types->result = gs_ends_in_buffer(&flow) ? gs_dtype_for_sums(dtype) : dtype;
-        types->wire = gs_wire_of_type(reduces ? wire_type_of(layout, dtype) : types->result);
-        types->sum_is_result = types->wire.type == types->result && !flow.adds_held_shard;
+        types->wire = reduces ? wire_of(layout, dtype) : gs_wire_of_type(types->result);
+        types->sum_is_result =
+            types->wire.type == types->result && !types->wire.block && !flow.adds_held_shard;
     }
     return flow;
 }

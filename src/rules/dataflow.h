@@ -4,6 +4,7 @@
 #ifndef GRADSYNC_RULES_DATAFLOW_H
 #define GRADSYNC_RULES_DATAFLOW_H
 
+#include "rules/int8.h"
 #include "rules/layout.h"
 
 typedef enum gs_flow_source {
@@ -40,6 +41,9 @@ typedef struct gs_wire {
     gradsync_dtype type;     /* of the elements that are sent; NCCL also adds in this type */
     gradsync_dtype sum_type; /* in which the library adds and scales */
     uint32_t bytes;          /* of an element */
+    /* 0, or the elements that share a scale. They are then quantised from `type`, and sent as the
+     * records of rules/int8.h. */
+    uint32_t block;
 } gs_wire;
 
 /* The part of a dataflow that depends on the tensor's type. */
@@ -84,8 +88,14 @@ uint64_t gs_layout_payload_bytes(const gs_layout *layout, bool low_rank);
 
 gs_wire gs_wire_of_type(gradsync_dtype type);
 
+/* The elements must start at a tile. */
 static inline size_t gs_wire_bytes(gs_wire wire, size_t count) {
-    return count * wire.bytes;
+    return wire.block ? gs_int8_bytes(count) : count * wire.bytes;
+}
+
+/* The elements of the whole tiles that fit. */
+static inline size_t gs_wire_count(gs_wire wire, size_t bytes) {
+    return bytes / gs_wire_bytes(wire, GS_TILE) * GS_TILE;
 }
 
 /* Whether the result lies outside the tensor, which the program may then reuse in mid-step. */

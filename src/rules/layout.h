@@ -15,6 +15,16 @@ gradsync_status gs_options_resolve(const gradsync_reducer_config *config, int ra
 gradsync_status gs_options_check_tensor(const gradsync_reducer_config *options, const char *name,
                                         gradsync_dtype dtype);
 
+/* Refuses a wire that would spoil weights. `evidence` names the call that shows the tensors to be
+ * weights. */
+gradsync_status gs_options_check_weights(const gradsync_reducer_config *options,
+                                         const char *evidence);
+
+/* NCCL cannot add blocks that have scales of their own. */
+static inline bool gs_adds_in_rank_order(const gradsync_reducer_config *options) {
+    return options->ordered || options->wire == GRADSYNC_WIRE_INT8;
+}
+
 enum {
     GS_MAX_LOW_RANK = 1024,
     GS_OPTIONS = 17

@@ -13,18 +13,18 @@
 enum {
     MIB = 1024 * 1024,
     DEFAULT_LOW_RANK = 4,
-    /* A fixed order needs a connection from every rank to every other. */
+    /* A fixed order, and so WIRE_INT8, needs a connection from every rank to every other. */
     MAX_ORDERED_RANKS = 64
 };
 
-static const char *const wire_names[] = {"WIRE_AUTO", "WIRE_F32", "WIRE_BF16", "WIRE_F16",
-                                         "WIRE_LOW_RANK"};
+static const char *const wire_names[] = {"WIRE_AUTO", "WIRE_F32",      "WIRE_BF16",
+                                         "WIRE_F16",  "WIRE_LOW_RANK", "WIRE_INT8"};
 
 static gradsync_status check_values(const gradsync_reducer_config *options) {
     if (options->op != GRADSYNC_AVERAGE && options->op != GRADSYNC_SUM)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "op is %s (%d); reducers take AVERAGE or SUM",
                         gs_op_name(options->op), (int)options->op);
-    if ((unsigned)options->wire > GRADSYNC_WIRE_LOW_RANK)
+    if ((unsigned)options->wire > GRADSYNC_WIRE_INT8)
         return gs_error(GRADSYNC_ERR_ARGUMENT, "wire is %d, which is no gradsync_wire",
                         (int)options->wire);
     if (!(options->clip_norm >= 0))
@@ -73,10 +73,10 @@ static gradsync_status check_combination(const gradsync_reducer_config *options,
     if (options->separate_shards && options->hold_updates && options->wire == GRADSYNC_WIRE_F16)
         return gs_error(GRADSYNC_ERR_UNSUPPORTED,
                         "separate_shards with hold_updates cannot be combined with WIRE_F16");
-    if (options->ordered && ranks > MAX_ORDERED_RANKS)
+    if (gs_adds_in_rank_order(options) && ranks > MAX_ORDERED_RANKS)
         return gs_error(GRADSYNC_ERR_UNSUPPORTED,
-                        "ordered takes at most %d ranks, and this group has %d", MAX_ORDERED_RANKS,
-                        ranks);
+                        "%s takes at most %d ranks, and this group has %d",
+                        options->ordered ? "ordered" : "WIRE_INT8", MAX_ORDERED_RANKS, ranks);
     return GRADSYNC_OK;
 }
 
@@ -133,6 +133,20 @@ gradsync_status gs_options_check_tensor(const gradsync_reducer_config *options, 
                         "tensor \"%s\" is %s, and WIRE_LOW_RANK takes only F32", name,
                         gs_dtype_name(dtype));
     return GRADSYNC_OK;
+}
+
+gradsync_status gs_options_check_weights(const gradsync_reducer_config *options,
+                                         const char *evidence) {
+    /* DiLoCo sends changes. Held updates and shards are gradients, and the same reducer may be
+     * bound to the weights in between. */
+    if (options->wire != GRADSYNC_WIRE_INT8 || options->outer_rate > 0 || options->hold_updates ||
+        options->sharded)
+        return GRADSYNC_OK;
+    return gs_error(GRADSYNC_ERR_UNSUPPORTED,
+                    "WIRE_INT8 cannot be combined with %s: that marks the tensors as weights, "
+                    "which every exchange would round to 8 bits; outer_rate = 1 gives local SGD "
+                    "that sends their changes",
+                    evidence);
 }
 
 void gs_options_describe(const gradsync_reducer_config *options, size_t index, char *text,

@@ -93,6 +93,12 @@ GS_PORTABLE uint64_t gs_unused_words(uint64_t num_tensors) {
     return gs_divide_up(num_tensors, sizeof(uint64_t) / sizeof(uint16_t));
 }
 
+/* On a GPU, for WIRE_INT8. A captured step must know how many steps came before each replay. */
+typedef struct gs_graph_steps {
+    uint64_t host_steps; /* those that the host has counted, once it has run one since a capture */
+    uint64_t replays;
+} gs_graph_steps;
+
 /* A reducer's counters as of one exchange. */
 typedef struct gs_counters {
     uint64_t last_sync_step, exchanges, payload_bytes;

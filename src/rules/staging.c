@@ -92,7 +92,7 @@ static size_t slot_bytes_needed(const builder *b) {
     if (!reduces(b->kind) || b->flow->route != GS_ROUTE_RANK_ORDER)
         return b->transfer.part_bytes * (size_t)b->transfer.parts;
     /* The other ranks' copies of this rank's share arrive behind what is sent. */
-    return 2 * gs_transfer_share_bytes(&b->transfer, b->layout->ranks) * (size_t)b->layout->ranks;
+    return 2 * gs_transfer_shares(&b->transfer, b->layout->ranks).bytes * (size_t)b->layout->ranks;
 }
 
 static void assign_slot(builder *b) {
@@ -141,8 +141,7 @@ static size_t longest_run(const builder *b, const gs_tensor *tensor) {
     size_t limit = gs_max(b->layout->options.bucket_bytes, MIN_CUT_BYTES);
     if (b->kind == GS_TRANSFER_PACKED || gs_tensor_bytes(tensor) <= limit)
         return SIZE_MAX;
-    size_t elements = limit / b->transfer.wire.bytes / (size_t)b->transfer.parts;
-    return gs_max(elements / GS_TILE, 1) * GS_TILE;
+    return gs_max(gs_wire_count(b->transfer.wire, limit / (size_t)b->transfer.parts), GS_TILE);
 }
 
 static void add_tensor(builder *b, size_t id, bool staged, size_t last_bucket) {
@@ -296,7 +295,19 @@ gs_transfers gs_transfers_holding(const gs_staging_plan *staging, gs_transfer_ki
     return (gs_transfers){staging->transfers + row[buckets.begin], staging->transfers + end};
 }
 
-size_t gs_transfer_share_bytes(const gs_transfer *transfer, int ranks) {
+gs_shares gs_transfer_shares(const gs_transfer *transfer, int ranks) {
     size_t bytes = transfer->part_bytes * (size_t)transfer->parts;
-    return gs_round_up(gs_divide_up(bytes, (uint64_t)ranks), VECTOR_BYTES);
+    size_t run = gs_round_up(gs_divide_up(bytes, (uint64_t)ranks), VECTOR_BYTES);
+    bool cuts_records = transfer->wire.block && transfer->parts < ranks;
+    size_t overhang = cuts_records ? gs_min(bytes, GS_INT8_RECORD_BYTES) - VECTOR_BYTES : 0;
+    return (gs_shares){run, run + overhang};
+}
+
+uint32_t gs_records_before(const gs_staging_plan *staging, const gs_transfer *transfer, size_t at) {
+    const gs_segment *segment = staging->segments + transfer->first_segment;
+    for (size_t count = transfer->num_staged; count > 1; count -= count / 2)
+        segment += segment[count / 2].staged_at <= at ? count / 2 : 0;
+    return segment->first_tile +
+           (uint32_t)gs_min(gs_divide_up(at - segment->staged_at, GS_INT8_RECORD_BYTES),
+                            gs_divide_up(segment->count, GS_TILE));
 }

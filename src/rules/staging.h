@@ -73,7 +73,15 @@ gs_transfers gs_transfers_holding(const gs_staging_plan *staging, gs_transfer_ki
                                   gs_index_range buckets);
 gs_transfers gs_all_transfers(const gs_staging_plan *staging, gs_transfer_kind kind);
 
-/* In rank order, each rank adds up this many bytes of a transfer's staging. */
-size_t gs_transfer_share_bytes(const gs_transfer *transfer, int ranks);
+/* In rank order, a transfer's staged bytes are cut into equal runs, and each rank adds up one as
+ * its share. A record of WIRE_INT8 belongs whole to the run in which it starts, so a share then has
+ * room beyond its run, and the shares lie that much further apart than `staged_at` says. */
+typedef struct gs_shares {
+    uint64_t run_bytes, bytes;
+} gs_shares;
+
+gs_shares gs_transfer_shares(const gs_transfer *transfer, int ranks);
+/* For WIRE_INT8: how many of a part's records start before this offset. */
+uint32_t gs_records_before(const gs_staging_plan *staging, const gs_transfer *transfer, size_t at);
 
 #endif

@@ -51,11 +51,12 @@ Test(job, every_case_gives_right_results) {
     assert_all_right(bench(2, "model.csv -n 1 -w 0 --cases ready,in-place=1K,bucket=4K,"
                               "all-reduce,flatten,unflatten,copy-each,copy"),
                      8);
-    assert_all_right(bench(2, "model.csv -d bf16 -n 1 -w 0 --cases defer-scale"), 1);
+    assert_all_right(bench(2, "model.csv -d bf16 -n 1 -w 0 --cases defer-scale,int8-shards"), 2);
 }
 
 Test(job, reducer_options_are_checked_too) {
-    const char *options[] = {"--wire bf16", "--sharded", "--ordered --defer-scale", "--low-rank 2"};
+    const char *options[] = {"--wire bf16", "--sharded", "--ordered --defer-scale", "--low-rank 2",
+                             "--wire int8"};
     for (size_t i = 0; i < sizeof options / sizeof *options; i++) {
         char arguments[128];
         snprintf(arguments, sizeof arguments, "model.csv -d f32 -n 1 -w 1 --cases step,clip %s",

@@ -76,6 +76,24 @@ Test(launches, so_does_a_tensor_that_takes_several_transfers) {
     check_bytes("model.csv --bucket-bytes 400K --in-place-bytes max");
 }
 
+/* The plan's figure is what a rank sends. gpusim also counts the half of an all-gather that stays.
+ */
+static void check_bytes_of_int8(const char *layout) {
+    char arguments[128];
+    snprintf(arguments, sizeof arguments, "%s --wire int8", layout);
+    budget limits = planned(arguments);
+    const char *plan =
+        shell("gradsync plan %s -n 2 --link-gbps 1 --backward-ms 0 --json -", arguments).out;
+    double sent = number_after(strstr(plan, "\"int8\""), "\"sent_bytes");
+    const char *counts = counted(arguments, "clip", &limits);
+    cr_expect_float_eq(number_after(counts, "\"nccl_bytes") / sent, 1.5, 0.005, "%s", counts);
+}
+
+Test(launches, the_8_bit_wire_sends_the_bytes_of_its_plan) {
+    write_file("model.csv", odd_model);
+    check_bytes_of_int8("model.csv --bucket-bytes 400K");
+}
+
 /* Launches follow from the tensors and buckets, and shrinking all sizes alike keeps those. */
 Test(launches, every_shipped_layout_in_miniature) {
     for (const cli_shipped_layout *shipped = cli_shipped_layouts; shipped->name; shipped++) {

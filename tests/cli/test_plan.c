@@ -41,6 +41,23 @@ Test(plan, the_wire_type_changes_the_bytes) {
     assert_contains(draw("--low-rank 2 --json -").out, "\"payload_bytes\": 34832,");
 }
 
+/* Two ranks send two tensors of 50 MB, which each take 400 ms at 1 Gb/s in F32. They are ready
+ * after 150 and 300 ms. */
+Test(plan, models_how_much_of_each_wires_exchange_is_exposed) {
+    write_file("two.csv", "name,shape\na,12500000\nb,12500000\n");
+    const char *command = "gradsync plan two.csv -n 2 --link-gbps 1 --backward-ms 300";
+    const char *out = shell("%s", command).out;
+    assert_contains(out, "A model, not a measurement: each wire at 1 Gb/s");
+    assert_contains(out, "f32             95.4 MiB      800.0 ms      650.0 ms\n");
+    assert_contains(out, "bf16            47.7 MiB      400.0 ms      250.0 ms\n");
+    assert_contains(out, "int8            24.2 MiB      203.2 ms      101.6 ms\n");
+    assert_contains(shell("%s --json -", command).out, "\"num_wires\": 6,");
+    /* Low rank takes no shards. */
+    assert_contains(shell("%s --sharded --json -", command).out, "\"num_wires\": 5,");
+    assert_contains(draw("--low-rank 2 --link-gbps 1 --backward-ms 0 --json -").out,
+                    "\"wire\": \"low-rank\", \"sent_bytes\": 52248,");
+}
+
 Test(plan, shows_the_memory_for_each_way_of_sharding) {
     /* 8,030,261,248 weights take 2 + 2 + 12 bytes each. The largest layer is the embedding, of
      * 1002 MiB, and sharding adds two buffers of that size. */
@@ -69,21 +86,49 @@ Test(plan, mistakes_are_explained) {
     assert_refused("gradsync plan .", 2, "a directory without a .safetensors file");
     assert_refused("gradsync plan gpt2 bert", 2, "unexpected argument 'bert'");
     assert_refused("printf 'name;shape\\nw;1,024' | gradsync plan -", 2, "standard input, line 2");
-    assert_refused("gradsync plan gpt2 --wire int8", 2, "needs one of auto|f32");
+    assert_refused("gradsync plan gpt2 --wire fp8", 2, "needs one of auto|f32");
     assert_refused("gradsync plan gpt2 --low-rank 4 --sharded", 2, "cannot be combined");
+    assert_refused("gradsync plan gpt2 --link-gbps 10", 2, "--backward-ms go together");
+    assert_refused("gradsync plan gpt2 --link-gbps 0 --backward-ms 1", 2, "--link-gbps needs");
+    assert_refused("gradsync plan gpt2 --link-gbps 1 --backward-ms 3s", 2, "not '3s'");
     assert_refused("gradsync plan gpt2 >/dev/full", 1, "cannot write the output");
 }
 
-static plan planned(const char *name, gradsync_dtype dtype, bool sharded, int ranks) {
+static plan planned_with(gradsync_reducer_config config, const char *name, gradsync_dtype dtype,
+                         int ranks) {
     cli_layout layout;
     plan result;
     cr_assert(cli_layout_load(name, &layout));
     for (size_t id = 0; id < layout.num_tensors; id++)
         layout.tensors[id].dtype = dtype;
-    gradsync_reducer_config config = {.struct_size = sizeof config, .sharded = sharded};
+    config.struct_size = sizeof config;
     cr_assert_eq(plan_create(&layout, &config, ranks, (ranks + 7) / 8, &result), GRADSYNC_OK);
     cli_layout_free(&layout); /* only the plan's counts are used */
     return result;
+}
+
+static plan planned(const char *name, gradsync_dtype dtype, bool sharded, int ranks) {
+    return planned_with((gradsync_reducer_config){.sharded = sharded}, name, dtype, ranks);
+}
+
+Test(plan, the_8_bit_wire_halves_the_bytes_of_every_shipped_layout) {
+    const gradsync_wire wires[] = {GRADSYNC_WIRE_INT8, GRADSYNC_WIRE_BF16, GRADSYNC_WIRE_F32};
+    for (const cli_shipped_layout *shipped = cli_shipped_layouts; shipped->name; shipped++)
+        for (int variant = 0; variant < 6; variant++) {
+            int ranks = (int[]){2, 8, 64}[variant / 2];
+            plan p[3];
+            for (int i = 0; i < 3; i++) {
+                gradsync_reducer_config config = {
+                    .wire = wires[i], .sharded = variant % 2, .ordered = i == 1};
+                p[i] = planned_with(config, shipped->name, GRADSYNC_F32, ranks);
+            }
+            double sent = p[0].total.sent_bytes;
+            cr_expect_leq(sent / p[1].total.sent_bytes, 0.53, "%s, %d", shipped->name, variant);
+            cr_expect_leq(sent / p[2].total.sent_bytes, 0.27, "%s, %d", shipped->name, variant);
+            cr_expect_leq(p[0].max_launches, p[1].max_launches, "%s", shipped->name);
+            for (int i = 0; i < 3; i++)
+                plan_destroy(&p[i]);
+        }
 }
 
 /* test_launches.c shows that a step makes the groups and launches that its plan says. */

@@ -37,6 +37,7 @@ static const option_row rows[] = {
     {"wire=f32", WIRE, .config = {.wire = GRADSYNC_WIRE_F32}},
     {"wire=bf16", WIRE, .config = {.wire = GRADSYNC_WIRE_BF16}},
     {"wire=f16", WIRE, .config = {.wire = GRADSYNC_WIRE_F16}},
+    {"wire=int8", WIRE, .config = {.wire = GRADSYNC_WIRE_INT8}},
     {"wire=low_rank", WIRE, .config = {.wire = GRADSYNC_WIRE_LOW_RANK},
      .excluded_axes =
          AXIS(OP) | AXIS(DEFER_SCALE) | AXIS(ORDERED) | AXIS(SHARDED) | AXIS(HOLD_UPDATES)},

@@ -1,5 +1,5 @@
-add_executable(test_host_kernels reference.c test_conversions.c test_matrix.c test_squares.c
-                                 test_sums.c)
+add_executable(test_host_kernels reference.c test_conversions.c test_int8.c test_matrix.c
+                                 test_squares.c test_sums.c)
 target_link_libraries(test_host_kernels PRIVATE gradsync_internal Criterion::criterion)
 set_target_properties(test_host_kernels PROPERTIES LINKER_LANGUAGE C)
 add_test(NAME host.kernels COMMAND test_host_kernels --jobs 1)

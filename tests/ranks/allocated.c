@@ -88,7 +88,8 @@ static model twin(gradsync_reducer_config config, const tensor *pool) {
         OK(gradsync_reducer_exclude_from_norm(net.reducer, 4));
     committed(net);
     fill_model(net, 0);
-    OK(gradsync_reducer_broadcast(net.reducer, 0, me.stream));
+    if (config.wire != GRADSYNC_WIRE_INT8)
+        OK(gradsync_reducer_broadcast(net.reducer, 0, me.stream));
     return net;
 }
 

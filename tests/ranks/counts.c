@@ -66,6 +66,36 @@ RANK_TEST(counts, each_route_moves_only_its_bytes_in_wide_accesses, .ranks = {2}
     }
 }
 
+static gpusim_counts cost_in_rank_order(gradsync_wire wire, bool sharded, double *elements) {
+    gpusim_counts cost = cost_of_step(odd_lengths(
+        CONFIG(.wire = wire, .ordered = true, .sharded = sharded), GRADSYNC_F32, elements));
+    release_all();
+    return cost;
+}
+
+static double narrow_bytes(gpusim_counts cost) {
+    return (double)(cost.kernel_bytes_read + cost.kernel_bytes_written -
+                    cost.kernel_bytes_coalesced_16);
+}
+
+/* gpusim counts an all-reduce's buffer once, though a ring sends it twice. So the bytes of two
+ * wires can be compared only on one route. */
+RANK_TEST(counts, the_8_bit_wire_halves_the_bytes_in_no_more_launches, .ranks = {2},
+          .variants = 2) {
+    double elements = 0;
+    gpusim_counts bf16 = cost_in_rank_order(GRADSYNC_WIRE_BF16, me.variant, &elements);
+    gpusim_counts int8 = cost_in_rank_order(GRADSYNC_WIRE_INT8, me.variant, &elements);
+    CHECK_AT_MOST((double)int8.nccl_bytes / (double)bf16.nccl_bytes, 0.53);
+    CHECK_AT_MOST(int8.kernel_launches, bf16.kernel_launches);
+    CHECK_AT_MOST(int8.nccl_launches, bf16.nccl_launches);
+    CHECK_EQ(int8.allocations + int8.kernel_local_bytes + int8.lazy_loads, 0);
+    CHECK_AT_MOST(int8.host_waits, bf16.host_waits);
+    double moved = (double)(int8.kernel_bytes_read + int8.kernel_bytes_written);
+    CHECK_AT_MOST(moved / elements, me.variant ? 8.3 : 11.9);
+    /* A shard of odd length leaves the next one unaligned, whatever the wire. */
+    CHECK_AT_MOST(narrow_bytes(int8), narrow_bytes(bf16) + moved / 50);
+}
+
 RANK_TEST(counts, defer_scale_leaves_large_tensors_to_nccl, .ranks = {2}) {
     double elements = 0;
     model net = odd_lengths(CONFIG(IN_PLACE, .defer_scale = true), GRADSYNC_F32, &elements);

@@ -78,7 +78,9 @@ static double tolerance_of(gradsync_reducer_config config, gradsync_dtype dtype)
     /* Clipping spreads every tensor's rounding to the others, through the norm. */
     if (dtype == GRADSYNC_F64)
         return config.clip_norm > 0 ? 1e-4 : 1e-14;
-    return 4 * roundoff(wire) + 2 * roundoff(dtype) + (config.clip_norm > 0 ? 1e-4 : 0);
+    /* Two roundings of changes up to 1/4, which three rounds of momentum multiply by 5.4. */
+    double sending = config.wire == GRADSYNC_WIRE_INT8 ? 5.4 * 2 / 4 / 126 : 4 * roundoff(wire);
+    return sending + 2 * roundoff(dtype) + (config.clip_norm > 0 ? 1e-4 : 0);
 }
 
 static void check_against_paper(gradsync_reducer_config config, bool weighted) {
@@ -124,7 +126,9 @@ RANK_TEST(diloco, follows_the_paper_or_refuses_with_every_option, .ranks = {1, 3
 }
 
 static void take_ordered_rounds(void) {
-    for (gradsync_wire wire = GRADSYNC_WIRE_AUTO; wire <= GRADSYNC_WIRE_F16; wire++) {
+    for (gradsync_wire wire = GRADSYNC_WIRE_AUTO; wire <= GRADSYNC_WIRE_INT8; wire++) {
+        if (wire == GRADSYNC_WIRE_LOW_RANK)
+            continue;
         model net = all_types(DILOCO(.ordered = true, .wire = wire, .clip_norm = 2));
         for (int round = 1; round <= 2; round++) {
             train_locally(net, round);

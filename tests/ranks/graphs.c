@@ -63,6 +63,61 @@ RANK_TEST(graphs, replays_give_results_and_count_as_steps, .ranks = {1, 2}, .var
     CUDA(cudaGraphExecDestroy(step.graph));
 }
 
+/* A second reducer takes the same steps without a graph. */
+RANK_TEST(graphs, the_8_bit_wire_rounds_each_replay_as_that_plain_step, .ranks = {2}) {
+    gradsync_reducer_config config = CONFIG(.wire = GRADSYNC_WIRE_INT8);
+    model net = MODEL(config, F32(1500)), plain = MODEL(config, F32(1500));
+    captured step = {0};
+    uint64_t last = 0;
+    for (const char *kind = "prrprppr"; *kind; kind++) {
+        backward(plain, 1);
+        finish_step(plain);
+        if (*kind == 'r' && !step.graph) {
+            step = capture_step(net);
+            backward(step.inputs, 1);
+        }
+        if (*kind == 'r') {
+            replay(step);
+        } else {
+            backward(net, 1);
+            finish_step(net);
+        }
+        CHECK_VALUES(net.tensors[0], get(plain.tensors[0]), 0);
+        uint64_t bits = hash_bytes(get_bytes(net.tensors[0]), bytes_of(net.tensors[0]));
+        CHECK(bits != last);
+        last = bits;
+    }
+    CUDA(cudaGraphExecDestroy(step.graph));
+}
+
+/* The recovery moves the count of replays from the device to the host. */
+RANK_TEST(graphs, the_8_bit_wire_counts_replays_once_after_a_recovery, .ranks = {3},
+          .joins_itself = true) {
+    me.config.min_workers = 2;
+    OK(join());
+    gradsync_reducer_config config = CONFIG(.wire = GRADSYNC_WIRE_INT8);
+    model net = MODEL(config, F32(1500)), plain = MODEL(config, F32(1500));
+    OK(gradsync_group_recover(me.group, NULL, 0, me.stream, NULL));
+    captured step = capture_step(net);
+    for (int round = 0; round < 2; round++) {
+        replay(step);
+        result_of(net);
+        backward(plain, 1);
+        OK(try_step(plain));
+    }
+    CUDA(cudaGraphExecDestroy(step.graph));
+    meet();
+    if (me.rank == 2)
+        lose_rank(SIGKILL, 0);
+    await_failure();
+    OK(gradsync_group_recover(me.group, NULL, 0, me.stream, NULL));
+    backward(net, 1);
+    backward(plain, 1);
+    finish_step(net);
+    finish_step(plain);
+    CHECK_VALUES(net.tensors[0], get(plain.tensors[0]), 0);
+}
+
 RANK_TEST(graphs, replays_and_plain_steps_may_alternate, .ranks = {2}) {
     model net = mixed_model(DEFAULTS);
     captured step = capture_step(net);

@@ -216,7 +216,7 @@ static bool is_low_rank(const gradsync_reducer_config *config) {
 }
 
 static bool is_ordered(const gradsync_reducer_config *config) {
-    return config->ordered;
+    return config->ordered || config->wire == GRADSYNC_WIRE_INT8;
 }
 
 /* Most scenarios go to the small groups, which cost least. */

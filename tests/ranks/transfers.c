@@ -111,8 +111,10 @@ RANK_TEST(gpusim_transfers, are_right_with_every_option_in_one_hardware_queue, .
         CHECK(finish_step(net).apply);
         if (config.sharded)
             OK(gradsync_reducer_gather(net.reducer, me.stream));
+        double expected = config.defer_scale || config.op == GRADSYNC_SUM ? 3 : 1.5;
         for (size_t id = 0; id < net.count; id++)
-            CHECK_ALL(net.tensors[id], config.defer_scale || config.op == GRADSYNC_SUM ? 3 : 1.5);
+            CHECK_ALL_NEAR(net.tensors[id], expected,
+                           config.wire == GRADSYNC_WIRE_INT8 ? expected / 62 : 0);
         release_all();
     }
 }

@@ -22,7 +22,7 @@ static gradsync_reducer_config random_config(void) {
     gradsync_reducer_config config = {0};
     config.bucket_bytes = (size_t)1 << random_below(24);
     config.in_place_bytes = random_below(4) ? (size_t)1 << random_below(24) : SIZE_MAX;
-    config.wire = random_below(2) ? GRADSYNC_WIRE_AUTO : (gradsync_wire)random_below(5);
+    config.wire = random_below(2) ? GRADSYNC_WIRE_AUTO : (gradsync_wire)random_below(6);
     if (config.wire == GRADSYNC_WIRE_LOW_RANK)
         return config;
     config.ordered = random_below(4) == 0;

@@ -18,7 +18,7 @@ static const char *types_of(const gs_dataflow *flow) {
     size_t length = 0;
     for (const gs_flow_types *types = flow->of; types < flow->of + GS_FLOAT_DTYPES; types++)
         length += (size_t)snprintf(text + length, sizeof text - length, " %s%c%s",
-                                   gs_dtype_name(types->wire.type),
+                                   types->wire.block ? "INT8" : gs_dtype_name(types->wire.type),
                                    types->sum_is_result ? '=' : '>', gs_dtype_name(types->result));
     return text + 1;
 }
@@ -61,6 +61,11 @@ static const struct {
     {{.wire = GRADSYNC_WIRE_F16}, 2, EXCHANGE,
      {GS_FROM_TENSOR, GS_ROUTE_COLLECTIVE, GS_TO_TENSOR, .scaling = GS_SCALED_BEFORE_AND_AFTER},
      "F16>F32 F16=F16 F16>BF16 F64=F64"},
+    {{.wire = GRADSYNC_WIRE_INT8}, 2, EXCHANGE,
+     {GS_FROM_TENSOR, GS_ROUTE_RANK_ORDER, GS_TO_TENSOR, .scaling = GS_SCALED_AFTER},
+     "INT8>F32 INT8>F16 INT8>BF16 F64=F64"},
+    {{.wire = GRADSYNC_WIRE_INT8}, 1, EXCHANGE,
+     {GS_FROM_TENSOR, GS_ROUTE_NONE, GS_TO_TENSOR, .scaling = GS_SCALED_AFTER}, OWN_TYPES},
     {{.wire = GRADSYNC_WIRE_F32, .ordered = true}, 1, EXCHANGE,
      {GS_FROM_TENSOR, GS_ROUTE_NONE, GS_TO_TENSOR, .scaling = GS_SCALED_AFTER}, OWN_TYPES},
     {{.wire = GRADSYNC_WIRE_BF16}, 1, EXCHANGE,

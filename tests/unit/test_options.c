@@ -34,7 +34,7 @@ Test(options, measure_the_norm_if_they_clip) {
 
 Test(options, refuse_bad_values_by_name) {
     assert_refused(resolve((config){.op = GRADSYNC_MAX}, 2), GRADSYNC_ERR_ARGUMENT, "op is MAX");
-    assert_refused(resolve((config){.wire = 5}, 2), GRADSYNC_ERR_ARGUMENT, "wire is 5");
+    assert_refused(resolve((config){.wire = 6}, 2), GRADSYNC_ERR_ARGUMENT, "wire is 6");
     assert_refused(resolve((config){.wire = -1}, 2), GRADSYNC_ERR_ARGUMENT, "wire is -1");
     assert_refused(resolve((config){.clip_norm = -1}, 2), GRADSYNC_ERR_ARGUMENT, "clip_norm is -1");
     assert_refused(resolve((config){.clip_norm = NAN}, 2), GRADSYNC_ERR_ARGUMENT, "clip_norm");
@@ -44,7 +44,7 @@ Test(options, refuse_bad_values_by_name) {
 
 Test(options, all_combine_except_with_low_rank) {
     static const char *const names[] = {"SUM", "sharded", "defer_scale", "hold_updates", "ordered"};
-    for (gradsync_wire wire = 0; wire <= GRADSYNC_WIRE_LOW_RANK; wire++)
+    for (gradsync_wire wire = 0; wire <= GRADSYNC_WIRE_INT8; wire++)
         for (unsigned set = 0; set < 1U << COUNT(names); set++) {
             config given = {.wire = wire,
                             .clip_norm = 1,
@@ -65,6 +65,12 @@ Test(options, all_combine_except_with_low_rank) {
 Test(options, limit_ordered_to_64_ranks) {
     cr_assert_eq(resolve((config){.ordered = true}, 64), GRADSYNC_OK);
     assert_refused(resolve((config){.ordered = true}, 65), GRADSYNC_ERR_UNSUPPORTED, "has 65");
+}
+
+Test(options, limit_the_8_bit_wire_to_64_ranks) {
+    config given = {.wire = GRADSYNC_WIRE_INT8};
+    cr_assert_eq(resolve(given, 64), GRADSYNC_OK);
+    assert_refused(resolve(given, 65), GRADSYNC_ERR_UNSUPPORTED, "WIRE_INT8 takes at most 64");
 }
 
 Test(options, refuse_a_tensor_that_they_cannot_serve) {

@@ -151,7 +151,7 @@ static void check_segments(const gs_layout *layout, const gs_segment *segments,
         cr_assert_eq(segment->staged_at,
                      i < transfer->num_staged ? gs_round_up(staged_end, alignment) : GS_IN_PLACE);
         if (i < transfer->num_staged)
-            staged_end = segment->staged_at + segment->count * gs_dtype_size(transfer->wire.type);
+            staged_end = segment->staged_at + gs_wire_bytes(transfer->wire, segment->count);
         else
             cr_assert_eq(transfer->wire.type, transfer->dtype);
         cr_assert(i + 1 != transfer->num_staged || transfer->staged_tiles == tiles);
@@ -160,14 +160,34 @@ static void check_segments(const gs_layout *layout, const gs_segment *segments,
               transfer->part_bytes == gs_round_up(staged_end, alignment));
 }
 
+/* Each record belongs to one rank, and lies whole in that rank's share. */
+static void check_records(const gs_staging_plan *staging, const gs_transfer *transfer, int ranks) {
+    gs_shares shares = gs_transfer_shares(transfer, ranks);
+    const gs_segment *segments = staging->segments + transfer->first_segment;
+    for (const gs_segment *each = segments; each < segments + transfer->num_staged; each++)
+        for (size_t first = 0; first < each->count; first += GS_TILE) {
+            size_t at = each->staged_at + gs_int8_bytes(first), start = at - at % shares.run_bytes;
+            size_t tile = each->first_tile + first / GS_TILE;
+            if (at - start + gs_int8_bytes(gs_min(GS_TILE, each->count - first)) > shares.bytes ||
+                tile < gs_records_before(staging, transfer, start) ||
+                tile >= gs_records_before(staging, transfer, start + shares.run_bytes))
+                cr_assert_fail("tile %zu is outside its share", tile);
+        }
+    cr_assert_eq(gs_records_before(staging, transfer, 0), 0);
+    cr_assert_eq(gs_records_before(staging, transfer, shares.run_bytes * (size_t)ranks),
+                 transfer->tiles);
+}
+
 static void check_fit(const gs_layout *layout, const gs_staging_plan *staging,
                       const gs_transfer *transfer, gs_transfer_kind kind) {
     size_t bytes = transfer->part_bytes * (size_t)transfer->parts, ranks = (size_t)layout->ranks;
-    if (reduces(kind) && layout->options.ordered && layout->communicates) {
-        size_t share = gs_transfer_share_bytes(transfer, layout->ranks);
+    if (reduces(kind) && gs_adds_in_rank_order(&layout->options) && layout->communicates) {
+        size_t share = gs_transfer_shares(transfer, layout->ranks).bytes;
         cr_assert(share % 16 == 0 && share * ranks >= bytes);
         bytes = 2 * share * ranks;
     }
+    if (transfer->wire.block)
+        check_records(staging, transfer, layout->ranks);
     cr_assert(bytes <= staging->slot_bytes && (bytes == 0 || transfer->slot < staging->slots));
 }
 

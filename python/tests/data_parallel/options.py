@@ -121,6 +121,7 @@ def case_sync_every() -> None:
 
 def case_wires() -> None:
     check_steps(wrap(mlp(), wire="bf16"), rtol=2e-2, atol=2e-2)
+    check_steps(wrap(mlp(), wire="int8"), rtol=2e-2, atol=5e-2)
     model = wrap(nn.Linear(64, 64).to(DEVICE), wire="low-rank", low_rank=1)
     model(batch(8, 64)).square().sum().backward()
     assert torch.linalg.matrix_rank(model.module.weight.grad, rtol=1e-4) == 1

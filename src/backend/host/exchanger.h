@@ -10,7 +10,7 @@
 
 /* The same on every rank. A wire of another type would have nowhere to lie. */
 static inline bool gs_goes_direct(const gs_conversion *conversion, const gs_span *span) {
-    return span->window && conversion->send.from == conversion->send.to;
+    return span->window && conversion->send.from == conversion->send.to && !conversion->wire.block;
 }
 
 /* Runs the transfer for the spans that go direct, and counts their elements. It takes one round of

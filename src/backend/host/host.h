@@ -165,6 +165,8 @@ typedef struct gs_span {
     size_t count;
     bool no_values; /* `data` is not read: it counts as zeros */
     bool excluded_from_norm;
+    uint32_t tensor; /* this and the index of the first element seed stochastic rounding */
+    size_t first;
     /* With separate shards, or a reduce-scatter that is not in place. Both start at this rank's
      * shard, and either may be NULL. */
     char *shard;            /* receives the result in place of `data` */
@@ -178,10 +180,14 @@ typedef struct gs_conversion {
     const gs_kernels *kernels;
     gradsync_op op; /* SUM, MIN or MAX. Only the SUM of a floating-point type is scaled */
     gs_cast send, receive;
-    size_t size, wire_size, held_size; /* of an element */
-    size_t result_size; /* that of `size`, unless the sums are stored in the held shards */
-    bool sends_as_is;   /* sending neither casts nor scales */
-    bool sum_is_result; /* as in gs_flow_types */
+    gs_wire wire;
+    /* These three matter only if the wire has blocks. */
+    uint64_t own_seed, sum_seed;
+    bool quantises_sum;
+    size_t size, held_size; /* of an element */
+    size_t result_size;     /* that of `size`, unless the sums are stored in the held shards */
+    bool sends_as_is;       /* sending neither casts nor scales */
+    bool sum_is_result;     /* as in gs_flow_types */
 } gs_conversion;
 
 gs_conversion gs_conversion_of(const gs_kernels *kernels, gradsync_op op, gradsync_dtype dtype,
@@ -200,6 +206,7 @@ static inline gs_span gs_span_part(const gs_conversion *conversion, gs_span span
         span.shard += offset * conversion->result_size;
     if (span.held_shard)
         span.held_shard += offset * conversion->held_size;
+    span.first += offset;
     span.count = count;
     return span;
 }
@@ -208,6 +215,7 @@ static inline gs_span gs_span_part(const gs_conversion *conversion, gs_span span
 static inline gs_span gs_span_part_of_shard(const gs_conversion *conversion, gs_span span,
                                             size_t first, size_t offset, size_t count) {
     span.data += first * conversion->size;
+    span.first += first;
     if (span.held)
         span.held += first * conversion->held_size;
     return gs_span_part(conversion, span, offset, count);
@@ -217,7 +225,7 @@ static inline bool gs_span_is_sent_as_is(const gs_conversion *conversion, const 
     return conversion->sends_as_is && !span->held && !span->no_values;
 }
 
-/* Writes this rank's contribution, in the wire type. */
+/* Writes this rank's contribution as it is sent. With blocks, the span must start at a tile. */
 void gs_span_send(const gs_conversion *conversion, const gs_span *span, void *wire);
 
 /* Where the ranks' contributions lie, and where else their sum goes besides the span. */

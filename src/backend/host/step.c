@@ -103,7 +103,8 @@ static gs_span contribution(const gs_host_exchanger *self, const gs_step_args *s
     gs_span span = {.data = self->work.sources[id].data,
                     .count = step->flow.low_rank && gs_is_low_rank(tensor) ? 0 : tensor->count,
                     .no_values = flags & GS_SOURCE_STALE,
-                    .excluded_from_norm = tensor->excluded_from_norm};
+                    .excluded_from_norm = tensor->excluded_from_norm,
+                    .tensor = (uint32_t)id};
     switch (step->flow.source) {
     case GS_FROM_TENSOR:
         break;
@@ -148,6 +149,13 @@ static gs_conversion conversion_for(const gs_host_exchanger *self, const gs_step
     conversion.receive.to = types->result;
     conversion.result_size = gs_dtype_size(types->result);
     conversion.sum_is_result = types->sum_is_result;
+    conversion.wire = types->wire;
+    if (types->wire.block) {
+        conversion.sends_as_is = false;
+        conversion.quantises_sum = !gs_ends_in_shard(&step->flow);
+        conversion.own_seed = gs_rounding_seed(step->number, self->work.layout->rank);
+        conversion.sum_seed = gs_rounding_seed(step->number, GS_INT8_SUM);
+    }
     return conversion;
 }
 
@@ -337,7 +345,8 @@ static void clip(const gs_host_exchanger *self) {
         if (gs_ends_in_shard(flow))
             gs_shard_range(count, layout->rank, layout->ranks, &offset, &count);
         gradsync_dtype dtype = layout->tensors[id].dtype;
-        bool goes_direct = gs_window_of(self, id) && flow->of[dtype].wire.type == dtype;
+        gs_wire wire = flow->of[dtype].wire;
+        bool goes_direct = gs_window_of(self, id) && wire.type == dtype && !wire.block;
         if (count == 0 || (self->measures_first && goes_direct))
             continue;
         gs_cast cast = {dtype, dtype, self->outcome.clip, .will_write_source = true};

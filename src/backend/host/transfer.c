@@ -52,22 +52,22 @@ static slice_iterator iterate_slice(const transfer_state *state, position start,
 static inline bool next_span(slice_iterator *slice) {
     const transfer_state *state = slice->state;
     const gs_host_transfer *transfer = state->transfer;
-    size_t size = transfer->conversion.wire_size;
+    gs_wire wire = transfer->conversion.wire;
     while (slice->next.span < transfer->num_spans) {
         gs_span whole = transfer->span(transfer->list, slice->next.span);
         size_t extent =
             state->by_shard ? gs_shard_stride(whole.count, state->channel->ranks) : whole.count;
         size_t offset = slice->next.offset, count = extent - offset;
-        if (count * size <= state->capacity - slice->used) {
+        if (gs_wire_bytes(wire, count) <= state->capacity - slice->used) {
             slice->next = (position){slice->next.span + 1, 0};
         } else {
-            count = (state->capacity - slice->used) / size / GS_TILE * GS_TILE;
+            count = gs_wire_count(wire, state->capacity - slice->used);
             slice->next.offset += count;
             if (count == 0)
                 return false;
         }
         slice->at = slice->used;
-        slice->used += gs_round_up(count * size, ALIGNMENT);
+        slice->used += gs_round_up(gs_wire_bytes(wire, count), ALIGNMENT);
         size_t first = state->by_shard ? extent * (size_t)slice->owner : 0;
         if (first + offset < whole.count) {
             count = gs_min(count, whole.count - first - offset);
@@ -231,7 +231,8 @@ static gradsync_status read_posts(const transfer_state *state, const round_plan 
 
 static transfer_state start(gs_channel *channel, const gs_host_transfer *transfer) {
     gs_pattern pattern = transfer->pattern;
-    size_t size = transfer->conversion.wire_size, bytes = transfer->elements * size;
+    gs_wire wire = transfer->conversion.wire;
+    size_t bytes = gs_wire_bytes(wire, transfer->elements);
     transfer_state state = {.channel = channel,
                             .transfer = transfer,
                             .by_shard = gs_goes_by_shard(pattern),
@@ -241,9 +242,10 @@ static transfer_state start(gs_channel *channel, const gs_host_transfer *transfe
         state.sliced = true;
         state.capacity = channel->slice_bytes;
     } else if (pattern == GS_ALL_REDUCE && bytes * (size_t)(channel->ranks - 1) > UNSLICED_BYTES) {
-        size_t even_share = gs_divide_up(bytes, (size_t)channel->slices);
+        size_t even_share =
+            gs_round_up(gs_divide_up(bytes, (size_t)channel->slices), gs_wire_bytes(wire, GS_TILE));
         state.sliced = true;
-        state.capacity = gs_min(channel->slice_bytes, gs_round_up(even_share, GS_TILE * size));
+        state.capacity = gs_min(channel->slice_bytes, gs_round_up(even_share, ALIGNMENT));
     }
     return state;
 }

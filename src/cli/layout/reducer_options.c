@@ -16,7 +16,7 @@ const cli_option *cli_reducer_options_table(cli_reducer_options *self) {
          .bytes = &config->bucket_bytes},
         {0, "in-place-bytes", "SIZE", "tensors this large skip flattening; max flattens all",
          .bytes = &config->in_place_bytes},
-        {0, "wire", "auto|f32|bf16|f16|low-rank", "what is sent (default auto)",
+        {0, "wire", "auto|f32|bf16|f16|low-rank|int8", "what is sent (default auto)",
          .choice = &self->wire},
         {0, "low-rank", "R", "send matrices at this rank; implies --wire low-rank",
          .integer = &self->low_rank, .min = 1, .max = GS_MAX_LOW_RANK},

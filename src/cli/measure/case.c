@@ -169,6 +169,9 @@ static double tolerance_of(const cli_case *self) {
     /* The norm is that of the stored means, so their rounding reaches every clipped tensor. */
     bool coarse_norm =
         self->method->outcome == CLI_CLIPPED && has_16_bit_tensor(self->work->layout);
+    /* Each of two roundings is within 1/126 of the largest value, which is 8 times the least. */
+    if (self->config.wire == GRADSYNC_WIRE_INT8)
+        return 0.14;
     if (coarse_norm || self->config.wire == GRADSYNC_WIRE_BF16 ||
         self->config.wire == GRADSYNC_WIRE_F16)
         return 0x1p-7;
@@ -205,9 +208,9 @@ gradsync_status cli_case_prepare(cli_case *self, cli_workload *work,
     if (outcome == CLI_CLIPPED)
         self->config.clip_norm = workload_norm(work, &self->result) / 2;
     self->result.factor = outcome == CLI_CLIPPED || outcome == CLI_HALVED ? 0.5 : 1;
-    self->result.tolerance = tolerance_of(self);
     if (self->method->prepare)
         GS_TRY(self->method->prepare(self));
+    self->result.tolerance = tolerance_of(self);
     if (self->method->has_reducer)
         GS_TRY(create_reducer(self));
     cli_values expected = expected_values(self);

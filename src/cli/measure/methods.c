@@ -50,6 +50,13 @@ static gradsync_status defer_scale(cli_case *self) {
     return GRADSYNC_OK;
 }
 
+/* Shards are not quantised again, so on one GPU the step only quantises and restores. */
+static gradsync_status use_int8_shards(cli_case *self) {
+    self->config.wire = GRADSYNC_WIRE_INT8;
+    self->config.sharded = true;
+    return GRADSYNC_OK;
+}
+
 static gradsync_status set_in_place_bytes(cli_case *self) {
     self->config.in_place_bytes = self->size;
     return GRADSYNC_OK;
@@ -158,6 +165,8 @@ const cli_method cli_methods[] = {
      .run = bind_and_report_each},
     {"defer-scale", "step with defer_scale", CLI_AVERAGED, true, .prepare = defer_scale,
      .run = finish},
+    {"int8-shards", "step with sharded and the 8-bit wire", CLI_AVERAGED, true,
+     .prepare = use_int8_shards, .run = finish},
     {"in-place=", "step with this in_place_bytes", CLI_AVERAGED, true,
      .prepare = set_in_place_bytes, .run = finish},
     {"bucket=", "step with this bucket_bytes", CLI_AVERAGED, true, .prepare = set_bucket_bytes,

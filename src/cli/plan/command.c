@@ -7,6 +7,7 @@
 #include "cli/layout/layout.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 enum {
     BAR_WIDTH = 25
@@ -129,6 +130,49 @@ static void draw_memory(const memory_table *table) {
     }
 }
 
+/* ---- Wires ----------------------------------------------------------------------------------- */
+
+static const char *const wire_names[] = {"auto", "f32", "bf16", "f16", "low-rank", "int8"};
+
+typedef struct wire_row {
+    const char *name;
+    double sent_bytes, exchange_s, exposed_s;
+} wire_row;
+
+/* The wires that the options and the tensors allow, if the link is given. */
+typedef struct wire_table {
+    plan_link link;
+    wire_row rows[sizeof wire_names / sizeof *wire_names];
+    int count;
+} wire_table;
+
+static gradsync_status compare_wires(const cli_layout *layout, const plan *chosen,
+                                     gradsync_reducer_config config, wire_table *table) {
+    for (config.wire = 0; config.wire < sizeof wire_names / sizeof *wire_names; config.wire++) {
+        plan other;
+        gradsync_status status =
+            plan_create(layout, &config, chosen->layout.ranks, chosen->machines, &other);
+        if (status == GRADSYNC_OK)
+            table->rows[table->count++] =
+                (wire_row){wire_names[config.wire], other.total.sent_bytes,
+                           plan_exposed_s(&other, (plan_link){table->link.bytes_per_s, 0}),
+                           plan_exposed_s(&other, table->link)};
+        plan_destroy(&other);
+        if (status != GRADSYNC_ERR_UNSUPPORTED)
+            GS_TRY(status);
+    }
+    return GRADSYNC_OK;
+}
+
+static void draw_wires(const wire_table *table) {
+    printf("\nA model, not a measurement: each wire at %g Gb/s, beside a backward of %g ms\n",
+           table->link.bytes_per_s * 8 / 1e9, table->link.backward_s * 1e3);
+    printf("%-9s %14s %13s %13s\n", "wire", "sent per rank", "exchange", "exposed");
+    for (const wire_row *row = table->rows; row < table->rows + table->count; row++)
+        printf("%-9s %14s %10.1f ms %10.1f ms\n", row->name, sized((size_t)row->sent_bytes).text,
+               row->exchange_s * 1e3, row->exposed_s * 1e3);
+}
+
 /* ---- JSON ------------------------------------------------------------------------------------ */
 
 #define FIELD(name) (&(const cli_column){.key = (name)})
@@ -180,6 +224,18 @@ static void report_memory(const memory_table *table, cli_report *report) {
     }
 }
 
+static void report_wires(const wire_table *table, cli_report *report) {
+    cli_report_number(report, "num_wires", table->count);
+    report->table = "wires";
+    for (const wire_row *row = table->rows; row < table->rows + table->count; row++) {
+        const cli_cell cells[] = {{FIELD("wire"), .text = row->name},
+                                  {FIELD("sent_bytes"), .number = round(row->sent_bytes)},
+                                  {FIELD("modelled_exchange_s"), .number = row->exchange_s},
+                                  {FIELD("modelled_exposed_s"), .number = row->exposed_s}};
+        cli_report_row(report, cells, sizeof cells / sizeof *cells);
+    }
+}
+
 static void report_plan(const plan *self, cli_report *report) {
     cli_report_text(report, "layout", self->name);
     cli_report_number(report, "ranks", self->layout.ranks);
@@ -202,6 +258,7 @@ typedef struct plan_options {
     const char *layout, *json;
     int ranks, machines;
     bool with_tensors;
+    plan_link link;
     cli_reducer_options choices;
 } plan_options;
 
@@ -216,19 +273,45 @@ static gradsync_status show(const cli_layout *layout, const plan *self,
             break;
         GS_TRY(status);
     }
+    wire_table wires = {.link = options->link};
+    if (wires.link.bytes_per_s > 0)
+        GS_TRY(compare_wires(layout, self, options->choices.config, &wires));
     cli_report report;
     GS_TRY(cli_report_open(options->json, &report));
     if (report.text) {
         draw(self, options->with_tensors);
         draw_memory(&memory);
+        if (wires.count > 0)
+            draw_wires(&wires);
     }
     report.text = NULL;
     report_plan(self, &report);
     report_memory(&memory, &report);
+    if (wires.count > 0)
+        report_wires(&wires, &report);
     return cli_report_close(&report);
 }
 
+static double read_number(const char *option, const char *text, double least, double most) {
+    char *end = NULL;
+    double value = strtod(text, &end);
+    if (end == text || *end || !(value >= least && value <= most))
+        exit(cli_fail(CLI_USAGE, "%s needs a number from %g to %g, not '%s'", option, least, most,
+                      text));
+    return value;
+}
+
+static plan_link read_link(const char *gbps, const char *backward_ms) {
+    if (!gbps != !backward_ms)
+        exit(cli_fail(CLI_USAGE, "--link-gbps and --backward-ms go together"));
+    if (!gbps)
+        return (plan_link){0, 0};
+    double bytes_per_s = read_number("--link-gbps", gbps, 1e-3, 1e6) * 1e9 / 8;
+    return (plan_link){bytes_per_s, read_number("--backward-ms", backward_ms, 0, 1e7) / 1e3};
+}
+
 static void read_options(int argc, char **argv, plan_options *chosen) {
+    const char *gbps = NULL, *backward_ms = NULL;
     const cli_option options[] = {
         {'n', "ranks", "N", "GPUs in the whole job (default 8)", .integer = &chosen->ranks,
          .min = 1, .max = GRADSYNC_MAX_RANKS},
@@ -238,6 +321,9 @@ static void read_options(int argc, char **argv, plan_options *chosen) {
          .flag = &chosen->choices.config.hold_updates},
         {0, "separate-shards", NULL, "keep shards apart, and end a bucket after each layer",
          .flag = &chosen->choices.config.separate_shards},
+        {0, "link-gbps", "N", "gigabits a second that a GPU can send; compares the wires",
+         .text = &gbps},
+        {0, "backward-ms", "N", "how long backward takes, for --link-gbps", .text = &backward_ms},
         {'v', "verbose", NULL, "list each bucket's tensors", .flag = &chosen->with_tensors},
         {'J', "json", "FILE", "also write JSON; '-' writes it in place of the drawing",
          .text = &chosen->json},
@@ -256,12 +342,14 @@ static void read_options(int argc, char **argv, plan_options *chosen) {
                                about,
                                "  gradsync plan resnet50\n"
                                "  gradsync plan gpt2 -n 64 --wire bf16\n"
+                               "  gradsync plan gpt2 -n 4 --link-gbps 10 --backward-ms 300\n"
                                "  gradsync plan model.csv --low-rank 4 --verbose",
                                options,
                                cli_reducer_options_table(&chosen->choices),
                                .max_operands = 1};
     chosen->layout = cli_parse(&syntax, argc, argv)[0];
     cli_reducer_options_resolve(&chosen->choices);
+    chosen->link = read_link(gbps, backward_ms);
     if (chosen->machines == 0)
         chosen->machines = (chosen->ranks + 7) / 8;
 }

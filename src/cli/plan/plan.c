@@ -82,6 +82,41 @@ static double tree_latency_s(int ranks, int machines) {
     return (14 + 2 * (1.25 * ((double)ranks / machines - 1) + 8.5 * log2(machines))) * 1e-6;
 }
 
+static double ring_bytes(const plan *self, size_t payload_bytes) {
+    double passes = gs_ends_in_shard(&self->staging.flow) ? 1 : 2;
+    return passes * (1 - 1.0 / self->layout.ranks) * (double)payload_bytes;
+}
+
+/* With the padding of staged tensors and of shares. */
+static size_t bytes_of_transfer(const plan *self, const gs_transfer *transfer) {
+    int ranks = self->layout.ranks;
+    if (self->staging.flow.route == GS_ROUTE_RANK_ORDER)
+        return gs_transfer_shares(transfer, ranks).bytes * (size_t)ranks;
+    const gs_segment *segments = self->staging.segments + transfer->first_segment;
+    size_t bytes = transfer->part_bytes;
+    for (size_t i = transfer->num_staged; i < transfer->num_segments; i++)
+        bytes += gs_wire_bytes(transfer->wire, segments[i].count);
+    return bytes * (size_t)transfer->parts;
+}
+
+static size_t bytes_of_factors(const plan *self, const gs_transfer *matrices) {
+    const gs_segment *segments = self->staging.segments + matrices->first_segment;
+    size_t length = 0;
+    for (size_t i = 0; i < matrices->num_segments; i++) {
+        const gs_matrix *matrix = &self->layout.tensors[segments[i].tensor].matrix;
+        length += matrix->rows + matrix->columns;
+    }
+    return length * self->layout.options.low_rank * sizeof(float);
+}
+
+static void add_cost(plan *self, const gs_transfer *transfer, size_t bytes, double latency_s) {
+    plan_totals *bucket = &self->by_bucket[transfer->last_bucket];
+    bucket->sent_bytes += ring_bytes(self, bytes);
+    bucket->latency_s += latency_s;
+    self->total.sent_bytes += ring_bytes(self, bytes);
+    self->total.latency_s += latency_s;
+}
+
 /* The model is cautious: each collective of an NCCL group pays the latency in full. */
 static void add_up_transfers(plan *self) {
     bool ordered = self->staging.flow.route == GS_ROUTE_RANK_ORDER;
@@ -94,16 +129,20 @@ static void add_up_transfers(plan *self) {
         size_t collectives = transfer->num_segments - transfer->num_staged + flattens;
         /* Rank order exchanges the shares, adds them in a kernel, and gathers the sums. */
         size_t groups = ordered && !sharded ? 2 : 1;
+        bool adds_apart = ordered && !(sharded && transfer->wire.block); /* from unflatten */
         self->nccl_groups += groups;
-        self->max_launches += flattens + ordered + 1;
-        self->latency_s += (double)(collectives * groups) * (sharded || ordered ? ring_s : tree_s);
+        self->max_launches += flattens + adds_apart + 1;
+        add_cost(self, transfer, bytes_of_transfer(self, transfer),
+                 (double)(collectives * groups) * (sharded || ordered ? ring_s : tree_s));
     }
     /* Low rank sums P and Q, and launches swap-in, orthogonalise and a progress mark. */
     gs_transfers matrices = gs_all_transfers(&self->staging, GS_TRANSFER_MATRICES);
     size_t buckets_with_matrices = (size_t)(matrices.end - matrices.begin);
     self->nccl_groups += 2 * buckets_with_matrices + 1; /* and the summary */
     self->max_launches += 3 * buckets_with_matrices;
-    self->latency_s += (double)(2 * buckets_with_matrices + 1) * tree_s;
+    for (const gs_transfer *transfer = matrices.begin; transfer < matrices.end; transfer++)
+        add_cost(self, transfer, bytes_of_factors(self, transfer), 2 * tree_s);
+    self->latency_s = self->total.latency_s + tree_s;
 }
 
 static size_t launches_of_finish(const plan *self) {
@@ -128,8 +167,7 @@ static void add_up_costs(plan *self) {
     const gs_layout *layout = &self->layout;
     self->buffers = gs_buffers_of(layout, &self->staging);
     self->payload_bytes = gs_layout_payload_bytes(layout, self->staging.flow.low_rank);
-    double crossings = (gs_ends_in_shard(&self->staging.flow) ? 1 : 2) * (1 - 1.0 / layout->ranks);
-    self->sent_bytes = (size_t)(crossings * (double)self->payload_bytes);
+    self->sent_bytes = (size_t)ring_bytes(self, self->payload_bytes);
     self->transfer_s = (double)self->sent_bytes / PLAN_BYTES_PER_SECOND;
     self->max_launches = launches_of_finish(self);
     add_up_transfers(self);
@@ -145,6 +183,20 @@ gradsync_status plan_create(const cli_layout *source, const gradsync_reducer_con
     find_routes(self);
     add_up_costs(self);
     return GRADSYNC_OK;
+}
+
+/* Backward finishes the gradients at an even rate of bytes. The link takes one transfer at a time,
+ * and the summary last. */
+double plan_exposed_s(const plan *self, plan_link link) {
+    double free_at = 0, finished_bytes = 0;
+    for (size_t index = 0; index < self->buckets.num_buckets; index++) {
+        const plan_totals *bucket = &self->by_bucket[index];
+        finished_bytes += (double)self->buckets.buckets[index].bytes;
+        double ready_at = link.backward_s * finished_bytes / (double)gs_max(self->bytes, 1);
+        free_at = fmax(free_at, ready_at) + bucket->sent_bytes / link.bytes_per_s;
+        free_at += bucket->latency_s;
+    }
+    return fmax(free_at - link.backward_s, 0) + tree_latency_s(self->layout.ranks, self->machines);
 }
 
 void plan_destroy(plan *self) {

@@ -16,6 +16,7 @@ typedef enum plan_route {
 typedef struct plan_totals {
     size_t tensors[PLAN_ROUTES], bytes[PLAN_ROUTES];
     size_t transfers;
+    double sent_bytes, latency_s; /* by each rank, of the transfers that leave with these tensors */
 } plan_totals;
 
 typedef struct plan {
@@ -42,6 +43,15 @@ typedef struct plan {
 gradsync_status plan_create(const cli_layout *source, const gradsync_reducer_config *config,
                             int ranks, int machines, plan *self);
 void plan_destroy(plan *self);
+
+/* What a step is modelled on. */
+typedef struct plan_link {
+    double bytes_per_s; /* that one rank can send while it receives as many */
+    double backward_s;
+} plan_link;
+
+/* The modelled seconds for which the exchange goes on after backward has ended. */
+double plan_exposed_s(const plan *self, plan_link link);
 
 /* ---- Memory ---------------------------------------------------------------------------------- */
 

@@ -145,9 +145,13 @@ static gradsync_status prepare(recovering *state, const gradsync_tensor *tensors
     gs_allocations_renumber(group);
     GS_TRY(describe_training(group, &state->tensors, &state->description));
     GS_TRY(gs_replicas_list(group, &state->tensors, &state->replicas));
+    GS_TRY(gs_state_ranges_list(&state->tensors, &state->ranges));
+    GS_FOR_COMMITTED(reducer, group) {
+        if (gs_state_ranges_find(&state->ranges, reducer))
+            GS_TRY(gs_options_check_weights(&reducer->layout.options, "recovering its tensors"));
+    }
     if (!state->elastic)
         return GRADSYNC_OK;
-    GS_TRY(gs_state_ranges_list(&state->tensors, &state->ranges));
     GS_FOR_COMMITTED(reducer, group)
     reducer->is_named_as_state = gs_state_ranges_find(&state->ranges, reducer) != NULL;
     char *copy = strdup(state->description);

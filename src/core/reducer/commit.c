@@ -71,7 +71,8 @@ static bool always_has_work(const gs_layout *layout) {
     gradsync_wire wire = layout->options.wire;
     return layout->communicates || gs_layout_has_verdict(layout) ||
            layout->options.separate_shards || layout->options.hold_updates ||
-           gs_layout_is_diloco(layout) || (wire != GRADSYNC_WIRE_AUTO && wire != GRADSYNC_WIRE_F32);
+           gs_layout_is_diloco(layout) ||
+           (wire != GRADSYNC_WIRE_AUTO && wire != GRADSYNC_WIRE_F32 && wire != GRADSYNC_WIRE_INT8);
 }
 
 static gradsync_status allocate_step_lists(gradsync_reducer *reducer) {

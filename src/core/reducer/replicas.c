@@ -48,6 +48,7 @@ gradsync_status gs_reducer_start_outer(gradsync_reducer *reducer, gradsync_strea
 static gradsync_status broadcast(gradsync_reducer *reducer, int root, gradsync_stream stream) {
     GS_TRY(gs_reducer_check_between_steps(reducer, "broadcast"));
     GS_TRY(gs_group_check_root(reducer->group, root));
+    GS_TRY(gs_options_check_weights(&reducer->layout.options, "a broadcast"));
     gs_call call = {.kind = GS_CALL_REDUCER_BROADCAST, .root = root};
     if (!gs_layout_is_diloco(&reducer->layout))
         return distribute(reducer, call, stream);

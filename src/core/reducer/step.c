@@ -46,6 +46,8 @@ static gs_step_args step_args_for(const gradsync_reducer *reducer) {
         gs_dataflow_of(&reducer->layout, (gs_step_facts){kind, state->holding, state->exchanges});
     gs_step_args args = {.params = scale_params_of(reducer, &flow),
                          .flow = flow,
+                         .number = state->current_step,
+                         .follows_capture = reducer->in_graph,
                          .weighted = state->weighted || state->step_weighted,
                          .captured = reducer->step.captured,
                          .weight = state->weight + state->step_weight,

@@ -170,6 +170,25 @@ static double error_of_sum(const reference *state, size_t id, double sum, double
     return error + (run->shapes[id].rows ? 2e-3 * run->ranks : 0);
 }
 
+/* Each rounding to 8 bits moves an element by less than 1/126 of the largest in its block. */
+static double error_of_int8(const reference *state, size_t id) {
+    const scenario *run = state->run;
+    if (run->config.wire != GRADSYNC_WIRE_INT8 || run->shapes[id].dtype == GRADSYNC_F64)
+        return 0;
+    double error = 0;
+    for (int rank = 0; rank < run->ranks; rank++) {
+        const rank_totals *totals = &state->ranks[rank];
+        double largest = 0;
+        for (size_t i = 0; contributes(state, rank, id) && i < run->shapes[id].count; i++)
+            largest = fmax(largest, totals->magnitudes[id][i]);
+        double roundings = reduces_every_step(&run->config) ? (double)totals->updates[id]
+                           : run->config.sharded            ? 1
+                                                            : 2;
+        error += roundings * largest / 125;
+    }
+    return error;
+}
+
 static void expect_tensor(const reference *state, size_t id, expectation *expected) {
     const shape *layer = &state->run->shapes[id];
     double *values = expected->values[id] = scratch(layer->count, sizeof(double));
@@ -182,9 +201,10 @@ static void expect_tensor(const reference *state, size_t id, expectation *expect
             errors[i] += state->ranks[rank].magnitudes[id][i];
         }
     }
+    double quantising = error_of_int8(state, id);
     for (size_t i = 0; i < layer->count; i++) {
-        errors[i] = error_of_sum(state, id, values[i], errors[i], expected->result.weight) /
-                    expected->divisor;
+        errors[i] = error_of_sum(state, id, values[i], errors[i], expected->result.weight);
+        errors[i] = (errors[i] + quantising) / expected->divisor;
         errors[i] += layer->dtype == GRADSYNC_F16 ? 0x1p-24 : 0;
         values[i] /= expected->divisor;
         /* A NaN in an excluded tensor still counts. */

@@ -34,8 +34,9 @@ static void take_clipped_step(gradsync_reducer_config config) {
     for (size_t id = 0; id < net.count; id++)
         elements += net.tensors[id].count;
     double expected = config.clip_norm / sqrt((double)elements) / result.scale;
+    double tolerance = config.wire == GRADSYNC_WIRE_INT8 ? 0x1p-5 : 0x1p-7;
     for (size_t id = 0; id < net.count; id++)
-        CHECK_ALL_NEAR(results[id], expected, expected * 0x1p-7);
+        CHECK_ALL_NEAR(results[id], expected, expected * tolerance);
 }
 
 static void clip_with_each_option(void) {
@@ -98,12 +99,21 @@ static void hold_shards_of_a_split_model(void) {
     gradsync_group_destroy(parts);
 }
 
+static void hold_updates_on_the_8_bit_wire(void) {
+    for (int shards = 0; shards < 2; shards++) {
+        describe_case("held %s on the 8-bit wire", shards ? "shards" : "updates");
+        take_clipped_step(CONFIG(.clip_norm = 0.75, .separate_shards = shards, .hold_updates = true,
+                                 .wire = GRADSYNC_WIRE_INT8));
+    }
+}
+
 static void reach_every_kernel(void) {
     me.config.no_passthrough = true;
     OK(join());
     clip_with_each_option();
     replay_and_compare();
     take_outer_step();
+    hold_updates_on_the_8_bit_wire();
     hold_shards_of_a_split_model();
 }
 

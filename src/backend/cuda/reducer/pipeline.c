@@ -65,6 +65,18 @@ const void *gs_cuda_staging_of(const gs_exchanger *exchanger, size_t bucket) {
     return is_staged ? slot_of(self, transfer) : NULL;
 }
 
+/* If the result is a shard, nothing is sent back, so unflatten adds the ranks' records itself. */
+static void set_records(const gs_cuda_exchanger *self, gs_transfer_op *op) {
+    const gs_layout *layout = self->work.layout;
+    gs_shares shares = gs_transfer_shares(op->transfer, layout->ranks);
+    op->flatten.records = op->unflatten.records =
+        (gs_records){.shares = shares,
+                     .rank = layout->rank,
+                     .terms = op->call == GS_CALL_REDUCE_SCATTER ? layout->ranks : 0,
+                     .others = op->flatten.staging + shares.bytes * (size_t)layout->ranks,
+                     .graph_steps = gs_device_buffer(self, GS_BUFFER_GRAPH_STEPS)};
+}
+
 gs_transfer_op gs_transfer_op_of(const gs_cuda_exchanger *self, const gs_transfer *transfer,
                                  gs_call_kind call) {
     const gs_layout *layout = self->work.layout;
@@ -77,6 +89,8 @@ gs_transfer_op gs_transfer_op_of(const gs_cuda_exchanger *self, const gs_transfe
     gs_transfer_op op = {.transfer = transfer, .call = call, .flatten = move, .unflatten = move};
     const gs_dataflow *flow = &self->staging.flow;
     op.in_rank_order = flow->route == GS_ROUTE_RANK_ORDER && call == gs_reducing_call(flow);
+    if (transfer->wire.block)
+        set_records(self, &op);
     /* Unflatten can keep a failed transfer's garbage out of the tensors only if all are staged:
      * NCCL overwrites the others regardless. */
     if (gs_layout_stages_all(layout) && layout->communicates)
@@ -86,11 +100,41 @@ gs_transfer_op gs_transfer_op_of(const gs_cuda_exchanger *self, const gs_transfe
 
 /* ---- The NCCL stage -------------------------------------------------------------------------- */
 
+static gradsync_status sum_elements(gs_cuda_exchanger *self, const gs_transfer_op *op,
+                                    size_t share) {
+    const gs_comm *comm = &self->group->comm;
+    gs_sum sum = {.data = op->flatten.staging + share * (size_t)comm->rank,
+                  .others = op->flatten.staging + share * (size_t)comm->ranks,
+                  .count = share / op->transfer->wire.bytes,
+                  .terms = comm->ranks,
+                  .own = comm->rank,
+                  .dtype = op->transfer->wire.type,
+                  .by_scaling = op->scale_sum_by != NULL,
+                  .divisor = 1};
+    if (sum.by_scaling)
+        sum.scaling = *op->scale_sum_by;
+    return GS_CUDA_STATUS(gs_launch_sum(&sum, self->group->streams.nccl));
+}
+
+static gradsync_status sum_records(gs_cuda_exchanger *self, const gs_transfer_op *op) {
+    if (op->unflatten.records.terms)
+        return GRADSYNC_OK;
+    gs_move sum = op->flatten;
+    size_t run = sum.records.shares.run_bytes, start = run * (size_t)sum.records.rank;
+    sum.tiles.first = gs_records_before(&self->staging, op->transfer, start);
+    sum.tiles.count =
+        gs_records_before(&self->staging, op->transfer, start + run) - sum.tiles.first;
+    sum.records.terms = self->work.layout->ranks;
+    if (sum.tiles.count > 0)
+        GS_CUDA(gs_launch_sum_records(&sum, self->group->streams.nccl));
+    return GRADSYNC_OK;
+}
+
 /* Each rank is sent all copies of its share of the slot, and adds them itself. */
 static gradsync_status reduce_in_rank_order(gs_cuda_exchanger *self, const gs_transfer_op *op) {
     gs_comm *comm = &self->group->comm;
     const gs_transfer *transfer = op->transfer;
-    size_t share = gs_transfer_share_bytes(transfer, comm->ranks);
+    size_t share = gs_transfer_shares(transfer, comm->ranks).bytes;
     char *outgoing = op->flatten.staging, *incoming = outgoing + share * (size_t)comm->ranks;
     gs_batch batch = gs_batch_open(comm);
     for (int peer = 0; peer < comm->ranks; peer++)
@@ -98,18 +142,7 @@ static gradsync_status reduce_in_rank_order(gs_cuda_exchanger *self, const gs_tr
             gs_batch_swap(&batch, peer, outgoing + share * (size_t)peer,
                           incoming + share * (size_t)peer, share);
     GS_TRY(gs_batch_launch(&batch));
-
-    gs_sum sum = {.data = outgoing + share * (size_t)comm->rank,
-                  .others = incoming,
-                  .count = share / transfer->wire.bytes,
-                  .terms = comm->ranks,
-                  .own = comm->rank,
-                  .dtype = transfer->wire.type,
-                  .by_scaling = op->scale_sum_by != NULL,
-                  .divisor = 1};
-    if (sum.by_scaling)
-        sum.scaling = *op->scale_sum_by;
-    GS_CUDA(gs_launch_sum(&sum, self->group->streams.nccl));
+    GS_TRY(transfer->wire.block ? sum_records(self, op) : sum_elements(self, op, share));
     if (op->call == GS_CALL_REDUCE_SCATTER)
         return GRADSYNC_OK;
     return gs_comm_run(comm, (gs_collective){.kind = GS_CALL_ALL_GATHER,

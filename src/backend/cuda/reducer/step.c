@@ -128,6 +128,7 @@ static gradsync_status reduce_transfer(gs_cuda_exchanger *self, const gs_transfe
     gs_step_summary *summary = gs_device_buffer(self, GS_BUFFER_SUMMARY);
     gs_transfer_op op = gs_transfer_op_of(self, transfer, gs_reducing_call(flow));
     op.is_followed = is_followed;
+    op.flatten.records.step = self->step->number;
     set_source(self, self->step, &op.flatten);
     set_destination(self, flow, &op.unflatten);
     set_scaling(self, flow, &op);
@@ -197,6 +198,8 @@ static gs_finish_args finish_args_of(const gs_cuda_exchanger *self) {
                             .skip = self->step->skip,
                             .captured = self->step->captured,
                             .before = self->step->before,
+                            .graph_steps = gs_device_buffer(self, GS_BUFFER_GRAPH_STEPS),
+                            .host_steps = self->step->follows_capture ? self->step->number + 1 : 0,
                             .scaling = self->scaling,
                             .failed = (const uint64_t *)&signals->failed,
                             .disagreed = (uint64_t *)&signals->disagreed,

@@ -1,6 +1,7 @@
 /* AVX2 kernels for F32, F16 and BF16. F64 is left to the portable kernels. */
 #include "backend/host/kernels/kernels.h"
 
+#include "backend/host/kernels/int8_loops.h"
 #include "backend/host/kernels/vector_avx2.h"
 
 enum {
@@ -280,4 +281,5 @@ static double tile_squares(gradsync_dtype dtype, const void *tile, size_t count)
     return total;
 }
 
-const gs_kernels gs_avx2_kernels = {copy, convert, sum, tile_squares};
+const gs_kernels gs_avx2_kernels = {copy,         convert,          sum,
+                                    tile_squares, gs_quantise_tile, gs_add_record};

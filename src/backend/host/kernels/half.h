@@ -2,20 +2,7 @@
 #ifndef GRADSYNC_BACKEND_HOST_KERNELS_HALF_H
 #define GRADSYNC_BACKEND_HOST_KERNELS_HALF_H
 
-#include <stdint.h>
-#include <string.h>
-
-static inline uint32_t gs_float_bits(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-static inline float gs_float_from_bits(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
+#include "base/portable.h"
 
 /* Rounds away the low bits of a number. If the fraction overflows, the exponent rises, as it
  * should. */

@@ -42,6 +42,9 @@ typedef struct gs_kernels {
                 const gs_results *results, size_t count);
     /* The sum of squares of one tile, of 1 to GS_TILE elements, as rules/norm.h defines it. */
     double (*tile_squares)(gradsync_dtype dtype, const void *tile, size_t count);
+    /* These write one record of rules/int8.h, and add one to a tile. The two may not overlap. */
+    void (*quantise)(void *record, const float *tile, size_t count, uint32_t tile_seed);
+    void (*add_record)(float *tile, const void *record, size_t count);
 } gs_kernels;
 
 extern const gs_kernels gs_portable_kernels;

@@ -1,5 +1,6 @@
 /* The kernels in plain C. */
 #include "backend/host/kernels/half.h"
+#include "backend/host/kernels/int8_loops.h"
 #include "backend/host/kernels/kernels.h"
 #include "base/dtype.h"
 
@@ -204,4 +205,5 @@ static double tile_squares(gradsync_dtype dtype, const void *tile, size_t total)
     return width ? add_in_pairs(columns, width) : 0;
 }
 
-const gs_kernels gs_portable_kernels = {copy, convert, sum, tile_squares};
+const gs_kernels gs_portable_kernels = {copy,         convert,          sum,
+                                        tile_squares, gs_quantise_tile, gs_add_record};
