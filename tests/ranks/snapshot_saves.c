@@ -64,6 +64,18 @@ static void use_fake_disk(void) {
     replace_import("fsync", (void (*)(void))fake_fsync);
 }
 
+RANK_TEST(snapshot_saves, a_blocking_save_or_load_comes_after_it, .ranks = {1, 3}, .variants = 2) {
+    use_fake_disk();
+    take_key(10, 1);
+    disk.delay_s = 0.02;
+    OK(gradsync_snapshot_save(me.group, PATH));
+    if (me.variant)
+        OK(save_state(present_state(10, 2), PATH));
+    check_file(PATH, 10, 1 + (uint64_t)me.variant);
+    OK(gradsync_snapshot_wait(me.group));
+    check_file(PATH, 10, 1 + (uint64_t)me.variant);
+}
+
 static void await_stall(void) {
     while (me.rank == 0 && !disk.has_stalled)
         sleep_for(0.002);

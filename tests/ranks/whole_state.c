@@ -616,7 +616,14 @@ RANK_TEST(whole_state, replacements_of_all_ranks_must_load_first, .ranks = {2}, 
     BAD_ORDER(gradsync_checkpoint_save(me.group, PATH, &state, 1, me.stream), "is lost");
     meet();
     if (me.variant == 0) {
+        bool found;
         FAILS(recover(weights), GRADSYNC_ERR_PEER, "is lost", "load a checkpoint");
+        /* A job that relies on snapshots names nothing, and loads after the call. */
+        OK(gradsync_group_recover(me.group, NULL, 0, me.stream, NULL));
+        BAD_ORDER(gradsync_reducer_finish(net.reducer, me.stream), "is lost");
+        BAD_ORDER(gradsync_snapshot_restore(me.group, &state, 1, me.stream, &found), "is lost");
+        OK(gradsync_checkpoint_load(me.group, PATH, &state, 1, me.stream));
+        GOOD_STEP(net, 1);
         return;
     }
     /* The file that loads may be a pretrained model, and the one that does not the job's own. */

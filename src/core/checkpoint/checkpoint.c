@@ -102,6 +102,9 @@ static gradsync_status begin(gs_checkpoint *self) {
     GS_TRY(gs_operation_issue(self->group, call, NULL));
     GS_TRY(backend->ops->wait(backend, self->stream));
     GS_TRY(gs_tensor_list_compare(backend->control, "a checkpoint", &self->tensors));
+    /* A save in the background was asked for first, and may be to the same file. */
+    if (self->group->snapshots)
+        GS_TRY(self->group->snapshots->await_save(self->group));
     self->scratch = self->buffer = malloc(GS_SCRATCH_BYTES);
     if (!self->buffer)
         return gs_out_of_memory("a checkpoint");

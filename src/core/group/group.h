@@ -76,6 +76,7 @@ typedef struct gs_snapshot_hooks {
     void (*disconnect)(gradsync_group *group); /* before the generation ends */
     void (*close)(gradsync_group *group);      /* completes a save, and frees them */
     bool (*is_saving)(const gradsync_group *group);
+    gradsync_status (*await_save)(gradsync_group *group); /* collective */
 } gs_snapshot_hooks;
 
 /* The handle that a program holds. Whatever depends on the members is in the generation. */
@@ -285,6 +286,7 @@ typedef struct gs_job_history {
     uint64_t progress;           /* changes with every step */
     uint64_t recoveries_in_vain; /* since then */
     uint64_t snapshot;           /* a digest of the last one that was whole, or 0 */
+    uint64_t must_load;          /* all ranks are replacements, and have loaded nothing yet */
 } gs_job_history;
 
 /* What one rank brings to a recovery, beside its tensors and counters. */

@@ -133,7 +133,8 @@ static gradsync_status prepare(recovering *state, const gradsync_tensor *tensors
                                                   "recover the whole job's group, and split again");
     if (group->open_operation && gs_group_check(group) == GRADSYNC_OK)
         GS_TRY(gs_group_check_between_steps(group, "recover"));
-    if (group->training_state && group->training_state->kind == GS_STATE_LOST)
+    /* A job that names nothing makes its tensors afterwards, and can load them only then. */
+    if (count > 0 && group->training_state && group->training_state->kind == GS_STATE_LOST)
         return gs_error(GRADSYNC_ERR_PEER, GS_RESTART_ADVICE);
     GS_TRY(gs_group_is_capturing(group, state->stream, &captured));
     if (captured)
@@ -295,7 +296,7 @@ static gradsync_status recover_job(recovering *state, gradsync_recovery *report)
     history->lost = elastic->place.lost;
     history->joined = elastic->place.joined;
     gs_training_state *training = state->group->training_state;
-    training->kind = GS_STATE_OF_JOB;
+    training->kind = history->must_load ? GS_STATE_LOST : GS_STATE_OF_JOB;
     free(training->named.of);
     training->named = state->ranges;
     state->ranges.of = NULL;

@@ -256,6 +256,8 @@ static gs_job_history history_to_offer(const resync *state) {
         history.recoveries_in_vain = 0;
     history.recoveries_in_vain += state->replica_status->is_in_vain;
     history.progress = progress;
+    const gs_training_state *training = state->group->training_state;
+    history.must_load = training && training->kind == GS_STATE_LOST;
     return history;
 }
 

@@ -129,6 +129,13 @@ static bool is_saving(const gradsync_group *group) {
     return gs_save_state_of((gs_snapshots *)group->snapshots).stage != GS_SAVE_ENDED;
 }
 
+static gradsync_status await_save(gradsync_group *group) {
+    gs_snapshots *self = snapshots_in_this_process(group);
+    if (!self || !self->save.slot)
+        return GRADSYNC_OK;
+    return gs_snapshots_await(self, (gs_awaited){.save = GS_SAVE_ENDED}, NULL);
+}
+
 static void close_snapshots(gradsync_group *group) {
     gs_snapshots *self = snapshots_in_this_process(group);
     if (!self)
@@ -170,7 +177,7 @@ gradsync_status gs_snapshots_of(gradsync_group *group, gs_snapshots **self) {
         return GRADSYNC_OK;
     if (!(*self = malloc(sizeof **self)))
         return gs_out_of_memory("the snapshots");
-    **self = (gs_snapshots){.hooks = {disconnect, close_snapshots, is_saving},
+    **self = (gs_snapshots){.hooks = {disconnect, close_snapshots, is_saving, await_save},
                             .group = group,
                             .process = getpid(),
                             .lock = PTHREAD_MUTEX_INITIALIZER};
