@@ -275,7 +275,9 @@ RANK_TEST(snapshot_recovery, ranks_that_were_left_out_bring_nothing_back, .ranks
     OK(gradsync_set_timeout(me.group, 1));
     announce();
     await_announcements(6);
-    BREAKS(gradsync_barrier(me.group), "rank");
+    /* The ranks that wake may find that all others have arrived. */
+    (void)gradsync_barrier(me.group);
+    CHECK(gradsync_is_failure(await_failure()));
     OK(gradsync_set_timeout(me.group, me.rank == 1 || me.rank == 2 ? 30 : 2));
     recover();
     OK(gradsync_set_timeout(me.group, 30));
