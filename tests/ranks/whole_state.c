@@ -261,10 +261,10 @@ RANK_TEST(whole_state, local_sgd_survives_without_an_option, .ranks = {3}, .vari
 
 /* The rank is lost before the sixth step's finish, or in the exchange of the eighth. */
 RANK_TEST(whole_state, inner_steps_that_stay_in_the_weights_are_counted, .ranks = {3},
-          .variants = 2, .joins_itself = true) {
-    int steps = me.variant ? 8 : 6;
+          .variants = 4, .joins_itself = true) {
+    int steps = me.variant % 2 ? 8 : 6;
     join_recoverably();
-    model weights = MODEL(CONFIG(.sync_every = 4), F32(10));
+    model weights = MODEL(CONFIG(.sync_every = 4, .outer_rate = me.variant >= 2), F32(10));
     fill_model(weights, 0);
     OK(recover(weights.tensors[0]));
     for (int step = 1; step <= steps; step++) {

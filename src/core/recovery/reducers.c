@@ -46,10 +46,9 @@ static void rewind_counters(gradsync_reducer *reducer) {
         gs_count_replays(reducer, gs_ops(reducer)->replays(reducer->exchanger) - failed.replays,
                          state);
     reducer->in_graph = reducer->plan_is_captured = false;
-    /* Inner steps stay in the weights, unless DiLoCo has put the outer ones back. */
-    bool keeps_steps =
-        reducer->layout.holds_state && !(gs_layout_is_diloco(&reducer->layout) && failed.has_first);
-    uint64_t steps = keeps_steps ? state->current_step + failed.replays : state->last_sync_step;
+    /* Inner steps stay in the weights. */
+    uint64_t steps =
+        reducer->layout.holds_state ? state->current_step + failed.replays : state->last_sync_step;
     state->current_step =
         steps - (steps - state->last_sync_step) % reducer->layout.options.sync_every;
     state->skip = false;
