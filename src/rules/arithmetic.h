@@ -128,8 +128,11 @@ GS_PORTABLE gs_outcome gs_decide(const gs_scale_params *params, double weight,
     return outcome;
 }
 
+/* The first reserved word is `apply` without regard to non-finite elements. The PyTorch package
+ * reads it, since a program may repair those before its optimiser's step. */
 GS_PORTABLE gradsync_verdict gs_verdict_of(const gs_outcome *outcome) {
     gradsync_verdict verdict = {outcome->apply, (float)outcome->norm, (float)outcome->scale, {0}};
+    verdict.reserved[0] = outcome->sound && !outcome->skipped && outcome->weight > 0;
     return verdict;
 }
 

@@ -43,6 +43,13 @@ class _Twofold(torch.Tensor):
                 return func(*inputs[0], **inputs[1])
             return twofold[0].clip.run(func, inputs, twofold)
 
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        with _internals.as_plain_tensors():
+            return self.detach().__reduce_ex__(protocol)
+
 
 _internals.allow_in_foreach(_Twofold)
 

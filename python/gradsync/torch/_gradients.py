@@ -44,7 +44,7 @@ def _runs(ids: Iterable[int]) -> list[list[int]]:
 class Verdict:
     """The library's gradsync_verdict, as tensors on the group's device."""
 
-    apply: torch.Tensor
+    apply_if_finite: torch.Tensor  # the first reserved word
     norm: torch.Tensor
 
 
@@ -107,7 +107,7 @@ class Gradients:
             raw = torch.as_tensor(view, device=self.device)
         else:
             raw = torch.frombuffer(view, dtype=torch.uint8)
-        return Verdict(raw[:1].view(torch.bool)[0], raw[4:8].view(torch.float32)[0])
+        return Verdict(raw[12:13].view(torch.bool)[0], raw[4:8].view(torch.float32)[0])
 
     def close(self) -> None:
         await_current_stream(self.device, self.reducer.group)

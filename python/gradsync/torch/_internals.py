@@ -158,13 +158,17 @@ def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:
         torch._foreach_mul_(tensors, factor)
 
 
-def norm_of_all(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """In F32, in which a scaled F16 gradient's norm does not overflow."""
+def norms_of(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """In F32 at least, in which a scaled F16 gradient's norm does not overflow."""
     narrow = [tensor for tensor in tensors if tensor.itemsize < 4]
     wide = [tensor for tensor in tensors if tensor.itemsize >= 4]
     norms = [*torch._foreach_norm(narrow, 2, torch.float32)] if narrow else []
     norms += torch._foreach_norm(wide) if wide else []
-    norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms))
+    return torch.stack(norms)
+
+
+def norm_of_all(tensors: list[torch.Tensor]) -> torch.Tensor:
+    norm: torch.Tensor = torch.linalg.vector_norm(norms_of(tensors))
     return norm.float()
 
 

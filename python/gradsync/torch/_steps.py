@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from gradsync import Error, Group, GroupFailed, Refused
 from gradsync.torch import _internals, _optimizers
+from gradsync.torch._broadcasts import Replicated, is_plain
 from gradsync.torch._gradients import Gradients
 from gradsync.torch._parameters import Slot
 from gradsync.torch._tensors import current_stream, fail, is_capturing
@@ -20,6 +21,10 @@ _OUT_OF_STEP = (
     "; the ranks must make the same forward and backward passes, and the same steps of the "
     "optimiser, so run a forward pass that gets no backward pass under torch.no_grad(), in eval() "
     "or on model.module, and use model.join() for uneven inputs"
+)
+_UNEXCHANGED = (
+    "; the last backward pass before a step must follow a forward pass of the wrapper, outside "
+    "no_sync(), or for a local step, call step() inside no_sync() too"
 )
 _MOST_STEPS_COMPARED = 8
 
@@ -192,7 +197,7 @@ class Steps:
                 f"a re-entrant checkpoint added to the gradient of {next(iter(late)).name} after "
                 "it had been sent; with sync_every, use checkpoints from the first step on"
             )
-        if self.update.result().apply:
+        if self.update.is_usable():
             self.before_accumulation()
             for slot, grad in late.items():
                 slot.parameter.grad.detach().add_(grad.detach())
@@ -243,6 +248,7 @@ class Steps:
         """In the step of any optimiser. Returns whether that has some of the parameters."""
         share = self.update.share_of(optimizer)
         if not share.slots:
+            self.update.before_other_update(optimizer)
             return False
         has_sat_out = share.exchanges == self.exchanges and self._passes() > share.passes
         if has_sat_out and not self.gradients.spans_steps:
@@ -258,7 +264,7 @@ class Steps:
         self._steps = max(self._steps, share.steps)
         is_local = self._is_local_step(share)
         with self.failing_together():
-            (self.update.decide_alone if is_local else self.update.decide)(optimizer, share)
+            self.update.decide(optimizer, share, is_local)
         return True
 
     def _excuse_last_forward_passes(self) -> None:
@@ -282,13 +288,7 @@ class Steps:
                 return False
             self._averages_weights = _optimizers.has_model_averager()
             if not self._averages_weights:
-                raise Refused(
-                    f"the gradient of {slot.name} has not been exchanged, so this step would make "
-                    "the ranks' weights differ; the last backward pass before a step must follow "
-                    "a forward pass of the wrapper, outside no_sync(), or for a local step, call "
-                    "step() inside no_sync() too",
-                    "ORDER",
-                )
+                self._refuse_unless_equal(share, slot)
         if self.skips or self._weight is not None or self.gradients.spans_steps:
             raise Refused(
                 "a local step makes no exchange, so it cannot be combined with skip(), "
@@ -296,3 +296,19 @@ class Steps:
                 "UNSUPPORTED",
             )
         return True
+
+    def _refuse_unless_equal(self, share: Share, slot: Slot) -> None:
+        """Collective. The program may have averaged the gradients itself."""
+        grads = {s.name: grad for s in share.slots if (grad := s.parameter.grad) is not None}
+        cause = f"the gradient of {slot.name} has not been exchanged"
+        try:
+            if all(map(is_plain, grads.values())):
+                with contextlib.closing(Replicated(self.group, self.device, grads)) as replicated:
+                    if replicated.compare(grads):
+                        return
+        except GroupFailed as error:
+            message = f"{cause}, and the ranks could not compare it: {error}{_UNEXCHANGED}"
+            raise GroupFailed(message, error.status) from None
+        raise Refused(
+            f"{cause}, so this step would make the ranks' weights differ{_UNEXCHANGED}", "ORDER"
+        )

@@ -1,16 +1,15 @@
 """From an exchange to the update: further accumulation, clipping, and whether to apply it.
 
-Until optimisers have been seen to step all trainable parameters, the update may be written by hand.
-Then each exchange is waited for and clipped at once, and leaves None if it is bad. Afterwards both
-decisions wait for the optimiser's step, and a fused optimiser takes them on the device.
+Unless optimisers hold all trainable parameters, the update may be written by hand. Then each
+exchange is clipped at once, and leaves None if it is bad. Otherwise both decisions wait for the
+optimiser's step, and go by the gradients as they are there. Once the optimisers have stepped,
+backward does not wait, and a fused optimiser decides on the device.
 """
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import math
-import warnings
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -22,16 +21,16 @@ from gradsync import Refused, Result
 from gradsync.torch import _internals, _optimizers
 from gradsync.torch._early_clip import EarlyClip
 from gradsync.torch._gradients import Gradients
+from gradsync.torch._guards import NonFiniteSteps, UpdatesByHand, check_master_copies
 from gradsync.torch._parameters import Slot
 from gradsync.torch._partial_step import PartialStep
 from gradsync.torch._tensors import is_capturing
 
-MAX_NON_FINITE_STEPS = 100
 _DISTORTED = (
-    "clip_norm had clipped the gradients for an update by hand, since optimisers had not stepped "
+    "clip_norm had clipped the gradients for an update by hand, since optimisers did not hold "
     "all trainable parameters, and they were then edited in a way that cannot be undone; give "
-    "all of them to optimisers and call step() once before the first backward pass, or use "
-    "clip_grad_norm_ in place of clip_norm"
+    "all of them to optimisers before the first backward pass, or use clip_grad_norm_ in place of "
+    "clip_norm"
 )
 
 
@@ -43,7 +42,7 @@ class _Exchange:
     scale: torch.Tensor | None  # the loss scale, if the norm needs it
     result: Result | None = None  # once the host has waited for it
     versions: list[int] | None = None  # of the gradients that it left
-    is_clipped: bool = False  # at once
+    is_erased: bool = False  # its values are gone, so the program cannot repair them
     is_open: bool = True  # neither a step nor another pass has followed
     is_resumed: bool = False  # another pass has followed
     stepped: set[Slot] = dataclasses.field(default_factory=set)  # noted only with a weight
@@ -59,38 +58,6 @@ class Share:
     passes: int = 0  # and its forward passes since the exchange before
     steps: int = 0  # since that exchange
     has_stepped: bool = False
-
-
-class _NonFiniteSteps:
-    """A run that skips every step must not look like one that trains."""
-
-    def __init__(self) -> None:
-        self._last, self._in_a_row = -2, 0
-        self._norms: collections.deque[tuple[int, torch.Tensor, Any]] = collections.deque()
-
-    def note(self, step: int, is_expected: bool) -> None:
-        if step <= self._last:
-            return
-        if self._in_a_row == 0 and not is_expected:
-            warnings.warn(
-                "gradsync: a gradient is not finite, so all ranks skip this step. "
-                f"{MAX_NON_FINITE_STEPS} such steps in a row are an error.",
-                stacklevel=1,
-            )
-        self._in_a_row = self._in_a_row + 1 if step == self._last + 1 else 1
-        self._last = step
-        if self._in_a_row >= MAX_NON_FINITE_STEPS:
-            raise Refused(f"a gradient was not finite in each of the last {self._in_a_row} steps")
-
-    def watch(self, step: int, norm: torch.Tensor, is_expected: bool) -> None:
-        """Learns the same from the device, some steps late, without waiting for it."""
-        while self._norms and self._norms[0][2].query():
-            earlier, value, _ = self._norms.popleft()
-            if not math.isfinite(value.item()):
-                self.note(earlier, is_expected)
-        copy = torch.empty((), dtype=norm.dtype, device="cpu", pin_memory=True)
-        copy.copy_(norm, non_blocking=True)
-        self._norms.append((step, copy, torch.cuda.current_stream(norm.device).record_event()))
 
 
 class Update:
@@ -110,7 +77,10 @@ class Update:
         self._shares: weakref.WeakKeyDictionary[Optimizer, Share] = weakref.WeakKeyDictionary()
         self._step = 0  # counts runs of accumulation
         self._goes_on = False  # the next exchange belongs to the last one's run
-        self._non_finite = _NonFiniteSteps()
+        self._non_finite, self._by_hand = NonFiniteSteps(), UpdatesByHand()
+        # The optimisers that have stepped on these gradients, and the norm that the first saw.
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._norm: torch.Tensor | None = None
         self._zero, self._one = torch.arange(2, dtype=torch.float32, device=device)
         # A bad exchange has left None, so what accumulates from here on is only a part of a step.
         self.partial = PartialStep()
@@ -128,18 +98,20 @@ class Update:
         """A rank that joins has seen none, and all ranks must decide at the same point."""
         self._shares.clear()
         self._found = None
-        self._scaler, self._non_finite = self._given_scaler, _NonFiniteSteps()
+        self._scaler, self._non_finite = self._given_scaler, NonFiniteSteps()
 
     def reset(self, result: Result | None = None) -> None:
         """`result` is that of an exchange which left this rank no gradients."""
         self._last = _Exchange(False, None, False, None, result, is_open=False) if result else None
         self._divided_twice, self._is_distorted = set(), False
+        self._by_hand.forget()
         self.partial.end()
         self._keep_early_clip()
 
     def change_gradients(self, gradients: Gradients) -> None:
         """Comes after `result`, since the old reducer is closed."""
         self.gradients, self._found = gradients, None
+        self._by_hand.forget()
         for share in self._shares.values():
             share.size = -1
 
@@ -172,6 +144,17 @@ class Update:
             )
         return {*self._found, *(each for each, share in self._shares.items() if share.slots)}
 
+    def _optimizers_hold_all(self) -> bool:
+        if self._optimizers_cover_all():
+            return True
+        held = map(self._slots_in, self._find_optimizers())
+        return len(set().union(*held)) == len(self.gradients.slots)
+
+    def _step_will_follow(self) -> bool:
+        if self.gradients.spans_steps:
+            return self._optimizers_cover_all()
+        return self._optimizers_hold_all()
+
     def check_can_capture(self) -> None:
         if not self._optimizers_decide() or self._decides_on_host or not self.gradients.buckets:
             raise Refused(
@@ -186,9 +169,17 @@ class Update:
     def _wait(self, last: _Exchange) -> Result:
         if last.result is None or last.is_captured:
             last.result = result = self.gradients.reducer.result()
-            if result.non_finite and not result.skipped:
-                self._non_finite.note(self._step, self._scaler is not None)
+            # A GradScaler may leave out the optimiser's step, which would count this one.
+            if result.non_finite and not result.skipped and self._scaler is not None:
+                self._non_finite.note(self._step, is_expected=True)
         return last.result
+
+    def is_usable(self) -> bool:
+        """The last exchange's gradients can be applied, if they are finite by then."""
+        if (last := self._last) is None:
+            return False
+        result = self._wait(last)
+        return result.exchanged and not (result.skipped or last.is_erased) and result.weight > 0
 
     def result(self) -> Result:
         if (last := self._last) is None:
@@ -206,6 +197,7 @@ class Update:
         Returns whether this rank skips, and its weight so far.
         """
         last, gradients = self._last, self.gradients
+        self._stepped.clear()
         if last is None or last.is_resumed or gradients.spans_steps:
             self._keep_early_clip()
             return False, None
@@ -214,6 +206,8 @@ class Update:
         self.partial.stop_watching()
         if not was_open:
             self._resume_after_step(last)
+        elif gradients.clip_norm and not is_capturing(self._device) and self._step_will_follow():
+            self._by_hand.check(gradients)
         if not was_open or last.versions is None:
             return False, None
         grads = gradients.present()
@@ -244,9 +238,7 @@ class Update:
         clip, self._early_clip = self._early_clip, None
         if clip:
             # An update by hand may keep what it has computed from the clipped values.
-            held = map(self._slots_in, self._find_optimizers() if in_step else ())
-            is_all_held = len(set().union(*held)) == len(self.gradients.slots)
-            self._is_distorted |= not clip.undo(with_derived=is_all_held)
+            self._is_distorted |= not clip.undo(in_step and self._optimizers_hold_all())
         if self._is_distorted:
             self._is_distorted = any(grad.any() for grad in self.gradients.present())
 
@@ -273,6 +265,7 @@ class Update:
         scale = None if scale is None else scale.clone()
         self._step, self._goes_on = self._step + (not self._goes_on), False
         self._keep_early_clip()
+        self._stepped.clear()
         self._last = last = _Exchange(skips, weight, is_captured, scale)
         is_early = not self._optimizers_decide()
         # Only a rank that gave nothing to a gradient must ask whether another did.
@@ -298,13 +291,19 @@ class Update:
                 slot.pending = None if gradients.holds_updates else slot.parameter.grad
                 slot.parameter.grad = None
             return
+        is_by_hand = is_early and gradients.measures and not self._step_will_follow()
+        if result.non_finite and (is_by_hand or gradients.is_low_rank or gradients.spans_steps):
+            last.is_erased = True
+            if not result.skipped:
+                self._non_finite.note(self._step, self._scaler is not None)
+        is_usable = self.is_usable()
         for slot in gradients.slots if lacks_some else ():
             if result.used[slot.id] and slot in absent:
                 slot.parameter.grad = absent[slot]
-            elif not result.used[slot.id] and result.apply:
+            elif not result.used[slot.id] and is_usable:
                 slot.parameter.grad = None
-        if result.apply:
-            if is_early and gradients.clip_norm and not self._optimizers_cover_all():
+        if is_usable:
+            if is_by_hand and gradients.clip_norm:
                 self._clip_early(last)
         elif is_early and self._scaler is None:
             if (result.skipped or result.non_finite) and not gradients.spans_steps:
@@ -320,21 +319,53 @@ class Update:
                 grad.fill_(torch.nan if result.non_finite and not result.skipped else 0)
 
     def _clip_early(self, last: _Exchange) -> None:
-        gradients, last.is_clipped = self.gradients, True
+        gradients = self.gradients
         assert gradients.verdict is not None
-        divisor = self._divisor(gradients.verdict.norm, last.scale)
+        divisor = self._divisor(gradients.verdict.norm, None)
+        if last.scale is not None:
+            divisor = (divisor / last.scale).clamp_(min=1)
         if (value := divisor.item()) > 1:
             _internals.divide_all(gradients.present(), divisor)
             self._early_clip = EarlyClip(gradients.slots, value, bool(self._find_optimizers()))
 
     # The optimiser's step
 
+    def before_other_update(self, optimizer: Optimizer) -> None:
+        """The optimiser has none of the parameters, but it may have copies of them."""
+        if self._early_clip and not self._stepped and not self._find_optimizers():
+            check_master_copies(optimizer, self.gradients)
+
     @torch.no_grad()
-    def decide(self, optimizer: Optimizer, share: Share) -> None:
-        last, verdict = self._last, self.gradients.verdict
+    def decide(self, optimizer: Optimizer, share: Share, is_local: bool) -> None:
+        """With `is_local`, the gradients do not come from the last exchange."""
+        gradients, last = self.gradients, None if is_local else self._last
         is_first, share.has_stepped = not share.has_stepped, True
+        # A second step of one optimiser may be on gradients that the program has assigned.
+        is_new = not self._stepped or optimizer in self._stepped
+        if is_new:
+            self._stepped.clear()
+            self._norm = None
+        self._stepped.add(optimizer)
+        self._by_hand.forget()
+        self._find_scaler(optimizer, is_first)
         if last is None:
+            self._step += is_new
+        else:
+            self._close(last, share)
+        on_device = self._decides_on_device(last, optimizer, share)
+        if last and not on_device and not self._may_apply(last, optimizer, share):
+            self._keep_early_clip()
+            self._hide(optimizer, share)
             return
+        if is_new and gradients.measures:
+            self._measure_and_clip(last, optimizer, share)
+        if on_device:
+            self._guard_on_device(optimizer, share, is_new)
+        elif self._is_not_finite(last):
+            self._non_finite.note(self._step, self._scaler is not None)
+            self._hide(optimizer, share)
+
+    def _close(self, last: _Exchange, share: Share) -> None:
         if last.weight is not None:
             last.stepped.update(share.slots)
             if spoilt := self._divided_twice.intersection(share.slots):
@@ -344,89 +375,90 @@ class Update:
                     "optimisers together, or divide the loss yourself",
                     "UNSUPPORTED",
                 )
-        self._find_scaler(optimizer, is_first)
-        is_new = last.is_open or last.is_captured  # another optimiser may have come first
         last.is_open = False
-        if self.partial.is_open and (result := self._wait(last)).apply:
-            last.result = dataclasses.replace(result, apply=False, skipped=True)
+        if self.partial.is_open and self.is_usable():
+            last.result = dataclasses.replace(self._wait(last), apply=False, skipped=True)
         self.partial.end()
-        is_captured, trainable = is_capturing(self._device), len(share.slots)
+
+    def _decides_on_device(
+        self, last: _Exchange | None, optimizer: Optimizer, share: Share
+    ) -> bool:
+        if last is None or self.gradients.verdict is None:
+            return False
         asks_host = self._decides_on_host or (last.result is not None and not last.is_captured)
-        if not asks_host and verdict and _optimizers.can_skip_on_device(optimizer, trainable):
-            theirs = getattr(optimizer, "found_inf", None)
-            theirs = theirs if isinstance(theirs, torch.Tensor) else self._zero
-            found_inf = torch.where(verdict.apply, theirs, self._one)
-            _optimizers.set_for_step(optimizer, "found_inf", found_inf)
-            if is_new and self.gradients.measures and not is_captured:
-                self._non_finite.watch(self._step, verdict.norm, self._scaler is not None)
-        elif is_captured:
-            if verdict:
-                raise Refused(
-                    f"{type(optimizer).__name__} cannot skip a bad step in a replay of a CUDA "
-                    "graph; use Adam, AdamW or SGD with fused=True",
-                    "UNSUPPORTED",
-                )
-        elif not self._wait(last).apply or _optimizers.would_spoil_its_state(optimizer, trainable):
-            self._keep_early_clip()
-            for slot in share.slots:
-                _optimizers.hide_gradient(optimizer, slot.parameter)
-            return
-        if is_new and self.gradients.clip_norm:
-            self._clip(last, optimizer, share)
+        if not asks_host and _optimizers.can_skip_on_device(optimizer, len(share.slots)):
+            return True
+        if is_capturing(self._device):
+            raise Refused(
+                f"{type(optimizer).__name__} cannot skip a bad step in a replay of a CUDA "
+                "graph; use Adam, AdamW or SGD with fused=True",
+                "UNSUPPORTED",
+            )
+        return False
+
+    def _may_apply(self, last: _Exchange, optimizer: Optimizer, share: Share) -> bool:
+        if is_capturing(self._device):
+            return True
+        spoils = _optimizers.would_spoil_its_state
+        return self.is_usable() and not spoils(optimizer, len(share.slots))
+
+    def _is_not_finite(self, last: _Exchange | None) -> bool:
+        """Reading the norm is a second wait, which a finite exchange makes needless."""
+        if self._norm is None or (last and not self._wait(last).non_finite):
+            return False
+        return not math.isfinite(self._norm.item())
+
+    def _hide(self, optimizer: Optimizer, share: Share) -> None:
+        for slot in share.slots:
+            _optimizers.hide_gradient(optimizer, slot.parameter)
+
+    def _guard_on_device(self, optimizer: Optimizer, share: Share, is_new: bool) -> None:
+        verdict, norm = self.gradients.verdict, self._norm
+        assert verdict is not None
+        theirs = getattr(optimizer, "found_inf", None)
+        is_checked = isinstance(theirs, torch.Tensor)  # by a GradScaler
+        theirs = theirs if isinstance(theirs, torch.Tensor) else self._zero
+        if norm is None or (is_checked and len(share.slots) == len(self.gradients.slots)):
+            found_inf = torch.where(verdict.apply_if_finite, theirs, self._one)
+        else:
+            # This takes two launches: zero times a norm that is not finite is NaN.
+            found_inf = torch.addcmul(verdict.apply_if_finite, norm, self._zero).ne_(1)
+            found_inf = found_inf.maximum(theirs) if is_checked else found_inf
+        _optimizers.set_for_step(optimizer, "found_inf", found_inf)
+        if is_new and norm is not None and not is_capturing(self._device):
+            self._non_finite.watch(self._step, norm, self._scaler is not None)
 
     def _find_scaler(self, optimizer: Optimizer, is_first: bool) -> None:
         if self.gradients.measures:
             searches = is_first and self._scaler is None
             self._scaler = _optimizers.scaler_at_work(optimizer, searches) or self._scaler
 
-    @torch.no_grad()
-    def decide_alone(self, optimizer: Optimizer, share: Share) -> None:
-        """A local step, on gradients that are this rank's own."""
-        grads = self.gradients.present()
-        if not self.gradients.measures or not grads:
-            return
-        is_first, share.has_stepped = not share.has_stepped, True
-        self._find_scaler(optimizer, is_first)
-        self._step += 1
-        norm = self._unscaled_norm(optimizer)
-        if not math.isfinite(norm.item()):
-            self._non_finite.note(self._step, self._scaler is not None)
-            for slot in share.slots:
-                _optimizers.hide_gradient(optimizer, slot.parameter)
-        elif self.gradients.clip_norm:
-            _internals.divide_all(grads, self._divisor(norm, None))
-
-    def _clip(self, last: _Exchange, optimizer: Optimizer, share: Share) -> None:
+    def _measure_and_clip(self, last: _Exchange | None, optimizer: Optimizer, share: Share) -> None:
         """Does what clip_grad_norm_ would do here, over the whole module and unscaled."""
         gradients, clip = self.gradients, self._early_clip
-        grads = gradients.present()
-        is_edited = clip.is_edited() if clip else _internals.versions(grads) != last.versions
         scale = _internals.loss_scale(self._scaler)
-        if last.is_clipped and not is_edited and (scale is None or last.scale is not None):
+        missed_scale = last is not None and last.scale is None and scale is not None
+        if clip and not clip.is_edited() and not missed_scale:
             self._keep_early_clip()
-        else:
-            self._undo_early_clip(in_step=True)
-            last.is_clipped = False
+            return
+        self._undo_early_clip(in_step=True)
         if self._is_distorted:
             raise Refused(_DISTORTED, "UNSUPPORTED")
-        if last.is_clipped or not grads:
+        if not (grads := gradients.present()):
             return
-        if last.scale is None and scale is not None:
+        if last and missed_scale:
             last.scale = scale.clone()
-        left_in = getattr(optimizer, "grad_scale", None)  # the scale that its kernels take out
-        if is_edited:
-            norm, scale = self._unscaled_norm(optimizer), None
-        else:
-            assert gradients.verdict is not None
-            norm, scale = gradients.verdict.norm, left_in if scale is None else scale
         is_whole = share.size == len(share.slots) == len(gradients.slots)
-        divisor = self._divisor(norm, scale)
         if is_whole and _optimizers.is_fused(optimizer):
             # A fused optimiser divides as it goes, which saves a pass over the gradients.
-            divisor = divisor if left_in is None else divisor * left_in
-            _optimizers.set_for_step(optimizer, "grad_scale", divisor)
+            self._norm = _internals.norm_of_all(grads)
+            if gradients.clip_norm:
+                divisor = self._divisor(self._norm, getattr(optimizer, "grad_scale", None))
+                _optimizers.set_for_step(optimizer, "grad_scale", divisor)
         else:
-            _internals.divide_all(grads, divisor)
+            self._norm = self._unscaled_norm(optimizer)
+            if gradients.clip_norm:
+                _internals.divide_all(grads, self._divisor(self._norm, None))
 
     def _unscaled_norm(self, optimizer: Optimizer) -> torch.Tensor:
         """Between the steps of several optimisers, only some gradients have been unscaled."""
@@ -448,7 +480,7 @@ class Update:
         ]
         return norms[0] if len(norms) == 1 else _internals.norm_of_all(norms)
 
-    def _divisor(self, norm: torch.Tensor, scale: Any) -> torch.Tensor:
-        """What clips gradients that have this norm at this loss scale."""
+    def _divisor(self, norm: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+        """What takes this loss scale out of gradients that have this norm, and clips them."""
         divisor = norm / self.gradients.clip_norm
-        return (divisor if scale is None else divisor / scale).clamp_(min=1)
+        return divisor.clamp_(min=1) if scale is None else torch.maximum(divisor, scale)

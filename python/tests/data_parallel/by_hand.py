@@ -1,6 +1,8 @@
 """While the update may be by hand: edits of clipped gradients, scalers and bad micro-batches."""
 
 import contextlib
+import copy
+import io
 import itertools
 import warnings
 from collections.abc import Callable
@@ -38,6 +40,9 @@ EDITS = [
     lambda module: nn.utils.clip_grad_norm_(module.parameters(), 0.25).item(),
     each(lambda p: p.grad.add_(p.detach(), alpha=2)),
     each(lambda p: setattr(p, "grad", p.grad.tanh() + 1)),
+    each(lambda p: p.grad.data.mul_(0.01)),
+    each(lambda p: setattr(p.grad, "data", p.grad.data / 4)),
+    each(lambda p: (copy.deepcopy(p.grad), torch.save(p.grad, io.BytesIO()))),
     each(lambda p: p.grad[:1].fill_(3)),
     each(lambda p: p.grad.add_(torch.randn_like(p.grad, device="cpu").to(DEVICE))),
     lambda module: setattr(next(module.parameters()), "grad", None),
@@ -107,7 +112,7 @@ def case_an_edit_that_cannot_be_followed_is_refused() -> None:
 
     for edit, has_optimizer in ((by_a_number, True), (through_memory, True), (EDITS[0], False)):
         model = wrap(mlp(), clip_norm=0.5)
-        optimizer = sgd(model) if has_optimizer else None
+        optimizer = sgd(model.module[:2]) if has_optimizer else None
         loss_of(model, 0).backward()
         (each(edit) if has_optimizer else edit)(model)
         gradsync.Group().barrier()
@@ -117,18 +122,63 @@ def case_an_edit_that_cannot_be_followed_is_refused() -> None:
 
 
 def case_an_update_by_hand_is_clipped_beside_an_optimiser() -> None:
-    """The optimiser never steps, or it steps the other parameters."""
-    for steps in (False, True):
-        model, twin = wrap(mlp(), clip_norm=0.5), mlp()
-        optimizer, reference = sgd(model.module[2:] if steps else model), sgd(twin)
-        for number in range(3):
+    """The optimiser has the other parameters."""
+    model, twin = wrap(mlp(), clip_norm=0.5), mlp()
+    optimizer, reference = sgd(model.module[2:]), sgd(twin)
+    for number in range(3):
+        optimizer.zero_grad()
+        loss_of(model, number).backward()
+        update_by_hand(model.module[:2].parameters())
+        optimizer.step()
+        serial_step(twin, reference, [number], 0.5)
+    assert_close(weights(model), weights(twin))
+
+
+def case_updates_by_hand_in_place_of_an_optimisers_are_refused() -> None:
+    for steps in (0, 1):
+        model = wrap(mlp(), clip_norm=0.5)
+        optimizer = sgd(model)
+        for number in range(steps + 2):
             optimizer.zero_grad()
             loss_of(model, number).backward()
-            update_by_hand((model.module[:2] if steps else model).parameters())
-            if steps:
-                optimizer.step()
-            serial_step(twin, reference, [number], 0.5)
-        assert_close(weights(model), weights(twin))
+            optimizer.step() if number < steps else update_by_hand(model.parameters())
+        gradsync.Group().barrier()
+        with raises("being updated by hand"):
+            loss_of(model, 0).backward()
+
+
+def case_a_sharpness_aware_step_is_no_update_by_hand() -> None:
+    def train(module: nn.Module, backward: Callable[[int], object], clips: bool) -> Any:
+        optimizer = sgd(module)
+        for number in range(3):
+            backward(number)
+            before = weights(module)
+            update_by_hand(module.parameters())
+            backward(number)
+            for parameter, weight in zip(module.parameters(), before, strict=True):
+                parameter.data.copy_(weight)
+            if clips:
+                nn.utils.clip_grad_norm_(module.parameters(), 0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+        return weights(module)
+
+    model, twin = wrap(mlp(), clip_norm=0.5), mlp()
+    own = train(model, lambda number: loss_of(model, number).backward(), False)
+    assert_close(own, train(twin, lambda number: backward_alone(twin, number), True))
+
+
+def case_master_copies_that_are_unscaled_by_hand_are_refused() -> None:
+    model = wrap(mlp(), clip_norm=0.5)
+    masters = weights(model)
+    others = [1 + each for each in masters]
+    (128 * loss_of(model, 0)).backward()
+    for master, other, parameter in zip(masters, others, model.parameters(), strict=True):
+        master.grad = other.grad = parameter.grad / 128
+    torch.optim.SGD(others, 0.05).step()
+    with raises("master copies were then unscaled", gradsync.Refused):
+        torch.optim.SGD(masters, 0.05).step()
+    assert_close(masters, weights(model), rtol=0, atol=0)
 
 
 def case_clipping_finds_the_scaler_of_master_copies() -> None:

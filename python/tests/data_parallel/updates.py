@@ -136,7 +136,7 @@ def case_steps_that_are_never_finite_are_an_error() -> None:
     for fused in (False, True):
         model = wrap(mlp(), clip_norm=1)
         optimizer = sgd(model, fused=fused)
-        limit = mock.patch("gradsync.torch._update.MAX_NON_FINITE_STEPS", 4)
+        limit = mock.patch("gradsync.torch._guards.MAX_NON_FINITE_STEPS", 4)
         with limit, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             with raises("not finite in each of the last 4 steps", gradsync.GroupFailed):
