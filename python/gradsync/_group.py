@@ -103,6 +103,7 @@ class Group:
     __module__ = "gradsync"
     _parts: Sequence[weakref.ref[Group]] = ()
     _can_recover = False
+    _recoveries = 0
 
     def __init__(
         self,
@@ -294,6 +295,11 @@ class Group:
     def can_recover(self) -> bool:
         """It was made with min_workers, or with GRADSYNC_MIN_WORKERS set."""
         return self._can_recover
+
+    @property
+    def recoveries(self) -> int:
+        """How many of this rank's calls of recover have succeeded."""
+        return self._recoveries
 
     def status(self) -> str:
         """Returns "OK", or the status of the group's failure."""
@@ -511,4 +517,5 @@ class Group:
                 message = "a closed reducer still has a view of its verdict; delete that first"
                 raise Refused(message, "ORDER")
         self._handle.call(library.gradsync_group_recover, table, len(table), on, raw)
+        self._recoveries += 1
         return Recovery(raw.generation, raw.lost, raw.joined)

@@ -11,7 +11,8 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 8):
 
 from gradsync.torch import _backend
 from gradsync.torch._data_parallel import DataParallel
+from gradsync.torch._sampler import ElasticSampler
 
-__all__ = ["DataParallel"]
+__all__ = ["DataParallel", "ElasticSampler"]
 
 _backend.register()

@@ -18,6 +18,7 @@ import torch
 from gradsync import Group, GroupFailed
 from gradsync.torch._broadcasts import broadcast_blob, broadcast_bytes, bytes_of
 from gradsync.torch._holders import Outline, Staged, WholeModule
+from gradsync.torch._rank_state import check_kinds, compare_ranks, warn_of_replacement
 from gradsync.torch._tensors import current_stream, fail
 
 _MAX_ATTEMPTS = 32
@@ -28,9 +29,11 @@ class Recoverer:
         self._group, self._device = group, device
         self._generation = -1  # of the last regrouping that this rank took part in
         self._has_state = False  # until a recovery has been completed, only rank 0 has it
+        self._has_recovered = False
 
     def recover(self, module: torch.nn.Module, holders: Sequence[Any], step: int) -> int:
-        holders = [WholeModule(module), *holders]
+        check_kinds(holders)
+        given, holders = holders, [WholeModule(module), *holders]
         outlines = [Outline(holder) for holder in holders]
         if step > 0 and self._generation < 0 and self._group.status() == "OK":
             self._group.mark_restored()  # the step comes from the program's own checkpoint
@@ -38,6 +41,8 @@ class Recoverer:
         for attempts_left in reversed(range(_MAX_ATTEMPTS)):
             try:
                 source = self._choose_source(is_furthest, step)
+                has_trained = self._has_state and self._has_recovered
+                in_doubt = compare_ranks(self._group, module, given, step, has_trained)
                 adopted: int = pickle.loads(broadcast_blob(self._group, pickle.dumps(step), source))
                 staged = [self._receive(outline, source) for outline in outlines]
                 self._group.barrier()
@@ -53,7 +58,10 @@ class Recoverer:
         except BaseException as error:
             fail(self._group, error)  # this rank's state is not whole
             raise
-        self._has_state = True
+        self._has_state = self._has_recovered = True
+        for holder, state in zip(holders, staged, strict=True):
+            if state and any(holder is each for each in in_doubt):
+                warn_of_replacement(holder)
         return adopted
 
     def _regroup(self, holders: Sequence[Any]) -> bool:
