@@ -313,6 +313,11 @@ class Group:
         """Fails the group on every rank."""
         self._handle.abort(reason)
 
+    @property
+    def timeout(self) -> float:
+        """The longest wait for another rank, in seconds."""
+        return float(self._handle.run(library.gradsync_timeout, self._handle.pointer))
+
     def set_timeout(self, timeout_s: float) -> None:
         """Sets the longest wait for another rank, for this rank's later calls."""
         self._handle.call(library.gradsync_set_timeout, number("timeout_s", timeout_s))

@@ -196,6 +196,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "is_distributed": [c_bool, Handle],
     "device": [c_int, Handle],
     "set_timeout": [Status, Handle, c_double],
+    "timeout": [c_double, Handle],
     "group_status": [Status, Handle],
     "group_abort": [None, Handle, c_char_p],
     "sync_gradients": [Status, Handle, Address, c_size_t, Stream],

@@ -127,6 +127,7 @@ static void make_bad_collective_calls(gradsync_group *group, char *data) {
     BAD_ARGUMENT(gradsync_all_reduce_scalars(group, &(double){0}, 1, no_op), "op is 99");
     BAD_ARGUMENT(gradsync_set_timeout(group, -1), "timeout");
     BAD_ARGUMENT(gradsync_set_timeout(group, NAN), "timeout");
+    CHECK(gradsync_timeout(group) > 0 && gradsync_timeout(NULL) == 0);
 }
 
 /* Only one rank errs, so a refusal that counted as a call would put the ranks out of step. */

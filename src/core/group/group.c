@@ -36,6 +36,10 @@ gradsync_status gradsync_set_timeout(gradsync_group *group, double timeout_s) {
     return GRADSYNC_OK;
 }
 
+double gradsync_timeout(const gradsync_group *group) {
+    return group ? gs_control_timeout(gs_control_of(group)) : 0;
+}
+
 gs_control *gs_group_hold_control(const gradsync_group *group) {
     ((gradsync_group *)group)->control_holders++;
     return gs_control_of(group);
