@@ -14,7 +14,7 @@ from typing import Any
 _LEFT_ALONE = {
     *("empty", "empty_strided", "resize_", "set_", "is_set_to", "record_stream"),
     *("_local_scalar_dense", "_efficientzerotensor", "is_pinned", "_pin_memory"),
-    *("_fused_sdp_choice", "_to_sparse", "native_dropout", "_fused_rms_norm_backward"),
+    *("_fused_sdp_choice", "_to_sparse", "_fused_rms_norm_backward"),
 }
 # The host code of these reads what their kernels have computed.
 _WAITING = {
@@ -39,6 +39,66 @@ def _dropout(values: Any, probability: float, train: bool | None) -> tuple[Any, 
     return values * mask * (1 / kept if kept else 0), mask.bool()
 
 
+# The CPU has none of SyncBatchNorm's operators, so these make them of others.
+
+
+def _by_channel(values: Any) -> Any:
+    return values.transpose(0, 1).reshape(values.shape[1], -1).float()
+
+
+def _along_channels(like: Any, *vectors: Any) -> list[Any]:
+    """An absent weight counts as 1."""
+    shape = -1, *[1] * (like.dim() - 2)
+    return [1 if vector is None else vector.view(shape) for vector in vectors]
+
+
+def _batch_norm_stats(values: Any, epsilon: float) -> tuple[Any, Any]:
+    rows = _by_channel(values)
+    return rows.mean(1), (rows.var(1, correction=0) + epsilon).rsqrt()
+
+
+def _batch_norm_gather_stats_with_counts(*arguments: Any) -> tuple[Any, Any]:
+    _, means, inverse_deviations, running_mean, running_variance = arguments[:5]
+    momentum, epsilon, counts = arguments[5:]
+    total = counts.sum()
+    shares = (counts / total)[:, None]
+    mean = (means * shares).sum(0)
+    variance = ((inverse_deviations**-2 - epsilon + (means - mean) ** 2) * shares).sum(0)
+    if running_mean is not None:
+        running_mean.lerp_(mean, momentum)
+        running_variance.lerp_(variance * total / (total - 1), momentum)
+    return mean, (variance + epsilon).rsqrt()
+
+
+def _batch_norm_elemt(values: Any, weight: Any, bias: Any, *statistics: Any) -> Any:
+    scale, shift, mean, inverse = _along_channels(values, weight, bias, *statistics[:2])
+    return ((values - mean) * inverse * scale + (0 if bias is None else shift)).to(values.dtype)
+
+
+def _batch_norm_backward_reduce(grad: Any, values: Any, mean: Any, inverse: Any, *_: Any) -> Any:
+    rows = _by_channel(grad)
+    total, centred = rows.sum(1), (rows * (_by_channel(values) - mean[:, None])).sum(1)
+    return total, centred, centred * inverse, total.clone()
+
+
+def _batch_norm_backward_elemt(grad: Any, values: Any, *rest: Any) -> Any:
+    mean, inverse, weight, total, centred = _along_channels(values, *rest[:5])
+    correction = (total + (values - mean) * inverse**2 * centred) / rest[5].sum()
+    return ((grad - correction) * inverse * weight).to(values.dtype)
+
+
+_COMPOSED = {
+    function.__name__[1:]: function
+    for function in (
+        _batch_norm_stats,
+        _batch_norm_gather_stats_with_counts,
+        _batch_norm_elemt,
+        _batch_norm_backward_reduce,
+        _batch_norm_backward_elemt,
+    )
+} | {"native_dropout": _dropout}
+
+
 def _take_operators(directory: Path) -> None:
     import torch
 
@@ -48,7 +108,7 @@ def _take_operators(directory: Path) -> None:
     for full in (*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), "aten::copy_"):
         qualified, _, overload = full.partition(".")
         space, _, name = qualified.partition("::")
-        if space != "aten" or name in _LEFT_ALONE:
+        if space != "aten" or name in _LEFT_ALONE or name in _COMPOSED:
             continue
         schema = torch._C._get_schema(qualified, overload)
         is_view = any(r.alias_info and not r.alias_info.is_write for r in schema.returns)
@@ -56,7 +116,8 @@ def _take_operators(directory: Path) -> None:
             waits = name in _WAITING and not schema.is_mutable
             operators.gpusim_take_operator(full.encode(), waits)
     library = torch.library.Library("aten", "IMPL")
-    library.impl("native_dropout", _dropout, "CUDA")
+    for name, function in _COMPOSED.items():
+        library.impl(name, function, "CUDA")
     # The CPU has no such operator.
     backward = torch.ops.aten._fused_rms_norm_backward.default
     library.impl(backward, torch._decomp.decomposition_table[backward], "CUDA")

@@ -68,6 +68,30 @@ def masks_and_rms_norm_equal_the_cpus() -> None:
     assert_close(results("cuda"), results("cpu"))
 
 
+def sync_batch_norms_operators_equal_batch_norm() -> None:
+    values, grad = torch.randn(2, 6, 3, 2, device="cuda")
+    norm = torch.nn.BatchNorm1d(3).cuda()
+    norm.weight.data.normal_()
+    running = torch.zeros(3, device="cuda"), torch.ones(3, device="cuda")
+    wanted = norm(values.requires_grad_())
+    gradients = torch.autograd.grad(wanted, [values, norm.weight, norm.bias], grad)
+    values, weight, counts = values.detach(), norm.weight.detach(), torch.tensor([2, 4]).cuda() * 2
+    parts = [torch.batch_norm_stats(part, norm.eps) for part in values.split([2, 4])]
+    stacked = (torch.stack(each) for each in zip(*parts, strict=True))
+    stats = torch.batch_norm_gather_stats_with_counts(
+        values, *stacked, *running, 0.1, norm.eps, counts.float()
+    )
+    output = torch.batch_norm_elemt(values, weight, norm.bias.detach(), *stats, norm.eps)
+    sums = torch.batch_norm_backward_reduce(grad, values, *stats, weight, True, True, True)
+    of_values = torch.batch_norm_backward_elemt(
+        grad, values, *stats, weight, *sums[:2], counts.int()
+    )
+    torch.testing.assert_close(
+        [output, *running, of_values, *sums[2:]],
+        [wanted, norm.running_mean, norm.running_var, *gradients],
+    )
+
+
 def random_numbers_follow_the_seed() -> None:
     def draw(seed: int) -> list[list[float]]:
         torch.manual_seed(seed)
@@ -111,6 +135,7 @@ if __name__ == "__main__":
         interleaved_columns_do_not_race()
         training_equals_the_cpus()
         masks_and_rms_norm_equal_the_cpus()
+        sync_batch_norms_operators_equal_batch_norm()
         random_numbers_follow_the_seed()
         a_graph_computes_only_when_replayed()
         work_is_counted()
