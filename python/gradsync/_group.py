@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -313,10 +314,13 @@ class Group:
         """Fails the group on every rank."""
         self._handle.abort(reason)
 
-    @property
     def timeout(self) -> float:
         """The longest wait for another rank, in seconds."""
         return float(self._handle.run(library.gradsync_timeout, self._handle.pointer))
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        """Inside this context, this group's failure ends the thread's waits in other groups too."""
+        return _signals.checking(self.check)
 
     def set_timeout(self, timeout_s: float) -> None:
         """Sets the longest wait for another rank, for this rank's later calls."""

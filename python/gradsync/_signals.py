@@ -1,5 +1,6 @@
 """Runs Python's signal handlers while a call of the library waits."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -11,8 +12,8 @@ from typing import Any
 from gradsync import _native
 
 
-def _run_handlers(raised: list[BaseException]) -> Iterator[bool]:
-    """Tells whether signal handlers have raised anything, and keeps that.
+def _run_handlers(raised: list[BaseException], checks: list[Callable[[], None]]) -> Iterator[bool]:
+    """Tells whether signal handlers or `checks` have raised anything, and keeps that.
 
     Python runs handlers as soon as it enters a function, where no `try` could catch their
     exceptions. A generator is resumed inside its `try`.
@@ -22,6 +23,8 @@ def _run_handlers(raised: list[BaseException]) -> Iterator[bool]:
             while True:
                 yield bool(raised)
                 ctypes.pythonapi.PyErr_CheckSignals()
+                for check in () if raised else checks:
+                    check()
         except GeneratorExit:
             return
         except BaseException as error:
@@ -32,11 +35,12 @@ class _Thread(threading.local):
     """Threads as ranks share one callback, but a generator runs on one thread at a time."""
 
     def __init__(self) -> None:
+        self.checks: list[Callable[[], None]] = []
         self.reset()
 
     def reset(self) -> None:
         self.raised: list[BaseException] = []
-        self.answers: Any = _run_handlers(self.raised)
+        self.answers: Any = _run_handlers(self.raised, self.checks)
         next(self.answers)
 
 
@@ -44,6 +48,16 @@ _thread = _Thread()
 # This is `lambda context: next(_thread.answers)`, made of built-ins so that it enters no function.
 _answers = map(next, map(operator.attrgetter("answers"), itertools.repeat(_thread)))
 interrupted = _native.Interrupted(functools.partial(next, _answers))
+
+
+@contextlib.contextmanager
+def checking(check: Callable[[], None]) -> Iterator[None]:
+    """Inside this context, what `check` raises interrupts this thread's calls."""
+    _thread.checks.append(check)
+    try:
+        yield
+    finally:
+        _thread.checks.pop()
 
 
 def call_interruptibly(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

@@ -24,7 +24,7 @@ def train() -> None:
     optimizer = torch.optim.AdamW(model.parameters())
     step = model.recover(optimizer)
     if RANK == 0:
-        mock.patch("gradsync.torch._recovery.broadcast_bytes", die).start()
+        mock.patch("gradsync.torch._holders.broadcast_bytes", die).start()
     while step < 3:
         if step == 1 and model.group.num_workers == 4:
             if RANK == 3:

@@ -15,7 +15,7 @@ def is_private(name: str) -> bool:
 def private_names(source: str) -> Iterator[str]:
     """Leaves out the members of the file's own classes, and the modules of gradsync.torch."""
     nodes = list(ast.walk(ast.parse(source)))
-    own = {"self", *(node.name for node in nodes if isinstance(node, ast.ClassDef))}
+    own = {"self", "super()", *(node.name for node in nodes if isinstance(node, ast.ClassDef))}
     for node in nodes:
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in own:
             names = [node.attr]

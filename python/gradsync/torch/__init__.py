@@ -12,7 +12,8 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 8):
 from gradsync.torch import _backend
 from gradsync.torch._data_parallel import DataParallel
 from gradsync.torch._sampler import ElasticSampler
+from gradsync.torch._snapshots import restore, snapshot
 
-__all__ = ["DataParallel", "ElasticSampler"]
+__all__ = ["DataParallel", "ElasticSampler", "restore", "snapshot"]
 
 _backend.register()

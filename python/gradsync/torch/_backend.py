@@ -15,10 +15,11 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from gradsync import GroupFailed, Op, Refused, id_create
-from gradsync.torch import _tensors
+from gradsync import Group, GroupFailed, Op, Refused, id_create
+from gradsync.torch import _job, _tensors
 from gradsync.torch._collectives import Collectives, Tensors, op_name
-from gradsync.torch._internals import profiled, with_private_methods
+from gradsync.torch._internals import profiled, with_private_methods, wrap_rendezvous
+from gradsync.torch._journal import Call
 from gradsync.torch._work import CudaLane, HostLane, has_cuda_lane
 
 _CPU = torch.device("cpu")
@@ -47,6 +48,10 @@ def _each(collective: Callable[..., None], calls: list[Any]) -> Callable[[Collec
     return task
 
 
+def _on(lane: HostLane | CudaLane, task: Callable[[Collectives], object]) -> Callable[[], Any]:
+    return functools.partial(task, Collectives(lane.group, lane.device))
+
+
 def _op(options: Any, tensor: torch.Tensor) -> Op:
     op = dist.ReduceOp.SUM if options is None else getattr(options, "reduceOp", options)
     return op_name(op, tensor.dtype)
@@ -73,11 +78,22 @@ class ProcessGroup(dist.ProcessGroup):
 
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
-        self._rank, self._size, self._timeout_s = rank, size, timeout.total_seconds()
+        self._place, self._timeout_s = (rank, size), timeout.total_seconds()
         self._name = self._description = ""
         self._lanes: Lanes = {}
         self._store = store
-        if rank == 0:
+        self._meet()
+
+    @property
+    def _rank(self) -> int:
+        return self._place[0]
+
+    @property
+    def _size(self) -> int:
+        return self._place[1]
+
+    def _meet(self) -> None:
+        if self._rank == 0:
             self._gather_ranks()
         else:
             self._answer_rank_0()
@@ -135,18 +151,21 @@ class ProcessGroup(dist.ProcessGroup):
             return used.device
         return self.bound_device_id or torch.device("cuda", torch.cuda.current_device())
 
+    def _join(self, device: torch.device, **options: Any) -> Group:
+        key = f"id for {device.type}"
+        if self._rank == 0:
+            self._store.set(key, id_create())
+        place = self._await_rank_0(key), self._rank, self._size
+        return _tensors.join(device, place, **options)
+
     def _lane(self, device: torch.device) -> HostLane | CudaLane:
         # Host memory cannot span machines, so CPU tensors then pass through the GPU.
         if device == _CPU and not self._on_one_machine and torch.cuda.is_available():
             device = self._own_gpu()
         if device.type not in self._lanes:
-            key = f"id for {device.type}"
-            if self._rank == 0:
-                self._store.set(key, id_create())
-            place = self._await_rank_0(key), self._rank, self._size
             # Wrappers follow the lanes' work, but lanes do not follow each other's.
             is_alone = not has_cuda_lane()
-            group = _tensors.join(device, place, self._timeout_s, orders_launches=is_alone)
+            group = self._join(device, timeout_s=self._timeout_s, orders_launches=is_alone)
             self._lanes[device.type] = (
                 HostLane(group) if device == _CPU else CudaLane(group, device)
             )
@@ -167,13 +186,24 @@ class ProcessGroup(dist.ProcessGroup):
                 raise Refused(
                     f"one collective got tensors on {tensors[0].device} and {tensor.device}"
                 )
-        lane = self._lane(tensors[0].device if tensors else _CPU)
-        collectives = Collectives(lane.group, lane.device)
 
-        def run() -> None:
-            task(collectives)
+        def start() -> Any:
+            if name == "barrier":
+                self._end_work_on_gpu(task)
+            lane = self._lane(tensors[0].device if tensors else _CPU)
+            return lane.submit(_on(lane, task), tensors, list(outputs))
 
-        return profiled(f"gradsync:{name}", lambda: lane.submit(run, tensors, list(outputs)))
+        return profiled(f"gradsync:{name}", lambda: self._start(name, outputs, inputs, start))
+
+    def _start(self, name: str, outputs: Tensors, inputs: Tensors, start: Callable[[], Any]) -> Any:
+        return start()
+
+    def _end_work_on_gpu(self, barrier: Callable[[Collectives], object]) -> None:
+        """As with NCCL, the work on the current stream ends before a barrier does."""
+        if self._on_one_machine and (lane := self._lanes.get("cuda")):
+            lane.submit(_on(lane, barrier), [], [])
+        elif self._on_one_machine and torch.cuda.is_initialized():
+            _tensors.await_current_stream(self._own_gpu(), self._lane(_CPU).group)
 
     def _check_parts(self, name: str, parts: Tensors, part: torch.Tensor, whole: bool) -> None:
         """`parts` is a tensor like `part` for each rank or, if `whole`, one for them all."""
@@ -304,14 +334,9 @@ class ProcessGroup(dist.ProcessGroup):
         return self._exchange([output], output_counts, [input], input_counts)
 
     def barrier(self, opts: Any = None) -> Any:
-        """As with NCCL, the work on the current stream ends first."""
         self._bind(getattr(opts, "device", None))
         limit_s = getattr(opts, "timeout", timedelta()).total_seconds()
         timeouts = (limit_s if limit_s > 0 else self._timeout_s), self._timeout_s
-        if self._on_one_machine and (lane := self._lanes.get("cuda")):
-            lane.submit(lambda: Collectives(lane.group, lane.device).barrier(*timeouts), [], [])
-        elif self._on_one_machine and torch.cuda.is_initialized():
-            _tensors.await_current_stream(self._own_gpu(), self._lanes["cpu"].group)
         return self._submit("barrier", [], [], lambda run: run.barrier(*timeouts))
 
     # These are the names in earlier versions of PyTorch.
@@ -356,7 +381,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def device_types(self) -> list[torch.device]:
         """Across machines CPU tensors share the GPU's order, so another thread may not use them."""
-        names = ["cpu"] if "cpu" in self._lanes else []
+        names = ["cpu"] if self._on_one_machine or "cpu" in self._lanes else []
         return [torch.device(name) for name in names + ["cuda"] * torch.cuda.is_available()]
 
     def backend_for(self, device: torch.device) -> ProcessGroup:
@@ -369,5 +394,77 @@ class ProcessGroup(dist.ProcessGroup):
     supports_splitting = supports_coalescing = False
 
 
+class _GroupOfJob(ProcessGroup):
+    """In a job that recovers. After a recovery it makes its lanes anew, when it needs them."""
+
+    def __init__(self, job: _job.Job, options: Any) -> None:
+        self._job, self._seats = job, list(options.global_ranks_in_group)
+        self._key = f"{options.group_id} {self._seats}"
+        super().__init__(None, options.group_rank, options.group_size, options.timeout)
+        job.members.add(self)
+        job.needs_every_seat |= bool(self._seats)
+
+    def _meet(self) -> None:
+        self._on_one_machine = self._job.on_one_machine
+
+    @property
+    def _rank(self) -> int:
+        return self._place[0] if self._seats else self._job.rank
+
+    @property
+    def _size(self) -> int:
+        return self._place[1] if self._seats else self._job.size
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
+
+    getRank, getSize = rank, size
+
+    @property
+    def recoveries(self) -> int:
+        return self._job.group.recoveries
+
+    def disconnect(self) -> None:
+        _close(self._lanes, os.getpid())
+        self._lanes.clear()
+
+    def _lane(self, device: torch.device) -> HostLane | CudaLane:
+        self._meet()  # a replacement may be on another machine
+        return super()._lane(device)
+
+    def _join(self, device: torch.device, **options: Any) -> Group:
+        job = self._job
+        if not self._seats:
+            return job.join_all(device, **options)
+        return job.join_some(device, self._seats, f"{self._key} {device.type}", **options)
+
+    def _start(self, name: str, outputs: Tensors, inputs: Tensors, start: Callable[[], Any]) -> Any:
+        route, has_all = self._job.route, self._seats in ([], list(range(self._job.seats)))
+        return route(Call(name, outputs, inputs, has_all, start)) if route else start()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        super().set_timeout(timeout)
+        if not self._seats:
+            self._job.group.set_timeout(self._timeout_s)
+
+    def abort(self) -> None:
+        self._job.group.abort("a process group was aborted")
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        if not self._seats:
+            self._job.close()
+
+
+def _create(options: Any, _: object) -> ProcessGroup:
+    rank, size, timeout = options.group_rank, options.group_size, options.timeout
+    job = _job.Job.current if dist.is_initialized() else _job.start(rank, size, timeout)
+    return _GroupOfJob(job, options) if job else ProcessGroup(options.store, rank, size, timeout)
+
+
 def register() -> None:
-    dist.Backend.register_backend("gradsync", ProcessGroup, devices=["cpu", "cuda"])
+    dist.Backend.register_backend("gradsync", _create, extended_api=True, devices=["cpu", "cuda"])
+    wrap_rendezvous(_job.rendezvous)

@@ -12,6 +12,8 @@ from torch.distributed.algorithms.join import Join, Joinable
 
 from gradsync import Comparison, Group, GroupFailed, Refused, Result, Stats
 from gradsync.torch import _internals, _options
+from gradsync.torch._job import Job
+from gradsync.torch._job_replica import JobReplica
 from gradsync.torch._join import Uneven
 from gradsync.torch._replica import Replica, tensors_in
 from gradsync.torch._tensors import is_capturing
@@ -32,6 +34,10 @@ def _device_of(module: torch.nn.Module) -> torch.device:
 
 def _untraced_itself(function: Any) -> Any:
     return _internals.untraced(function, recursive=False)
+
+
+def replica_of(model: DataParallel) -> Replica:
+    return DataParallel._replica(model)
 
 
 class DataParallel(_internals.DdpInternals):
@@ -127,14 +133,21 @@ class DataParallel(_internals.DdpInternals):
         """A copy joins the other ranks' copies only once it needs them."""
         if self._joined is None:
             self.device = _device_of(self.module)
-            group = _options.join_group(
-                self.process_group, self.device, self._timeout_s, self._min_workers
-            )
-            replica = Replica(self.module, group, self.device, self._options, self._scaler)
+            replica = self._join()
             weakref.finalize(self, replica.backward.unhook).atexit = False
             replica.steps.is_in_no_sync = not self._synchronises
             self._joined = replica
         return self._joined
+
+    def _join(self) -> Replica:
+        ranks, device, timeout_s = self.process_group, self.device, self._timeout_s
+        if (job := Job.current) is None:
+            group = _options.join_group(ranks, device, timeout_s, self._min_workers)
+            return Replica(self.module, group, device, self._options, self._scaler)
+        if torch.distributed.get_world_size(ranks) != job.size:
+            raise Refused("in a job that recovers, a wrapper must have all ranks", "UNSUPPORTED")
+        timeout_s = timeout_s or _options.timeout_of(ranks, device)
+        return JobReplica(self.module, job, device, self._options, self._scaler, timeout_s)
 
     def __getstate__(self) -> dict[str, Any]:
         if self.process_group not in (None, _options.default_process_group()):
@@ -171,7 +184,7 @@ class DataParallel(_internals.DdpInternals):
     @property
     def group(self) -> Group:
         """The ranks. With a gradsync group alone, this is where the rank and size come from."""
-        return self._replica().group
+        return self._replica().public_group
 
     @property
     def result(self) -> Result:
@@ -198,6 +211,7 @@ class DataParallel(_internals.DdpInternals):
         replica = self._replica()
         # The program expects to hear of a failure from forward or backward, which repeat it.
         with contextlib.suppress(GroupFailed):
+            replica.prepare()
             replica.backward.end_unfinished()
             try:
                 replica.steps.add_weight(weight)
@@ -307,6 +321,8 @@ class DataParallel(_internals.DdpInternals):
             return
         if exchanges and is_capturing(self.device):
             replica.steps.update.check_can_capture()
+        if trains:
+            replica.prepare()
         backward.before_forward()
         replica.follow_module(exchanges)
         broadcasts = self.forward_sync_buffers and self.require_forward_param_sync

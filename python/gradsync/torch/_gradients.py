@@ -147,14 +147,14 @@ class Gradients:
             ):
                 grad = self._make_reducible(slot, grad)
             grads.append(grad)
-        self._bind_to(slots, grads)
+        self.bind_to(slots, grads)
 
     def bind_nothing(self) -> None:
         """This rank takes part in the step, but leaves its gradients alone."""
         self.absent = {slot: torch.empty_like(slot.parameter) for slot in self.slots}
-        self._bind_to(self.slots, list(self.absent.values()))
+        self.bind_to(self.slots, list(self.absent.values()))
 
-    def _bind_to(self, slots: list[Slot], grads: list[torch.Tensor]) -> None:
+    def bind_to(self, slots: list[Slot], grads: list[torch.Tensor]) -> None:
         self._in_use.append(grads)
         self.reducer.bind_addresses([slot.id for slot in slots], [g.data_ptr() for g in grads])
 

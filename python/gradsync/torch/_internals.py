@@ -6,6 +6,7 @@ Importing this evaluates few, so most that go break only the feature that needs 
 import contextlib
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -153,6 +154,11 @@ def divide_all(tensors: list[torch.Tensor], divisor: Any) -> None:
         torch._foreach_div_(tensors, divisor)
 
 
+def copy_all(targets: list[torch.Tensor], sources: list[Any]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
 def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:
     if tensors:
         torch._foreach_mul_(tensors, factor)
@@ -220,6 +226,65 @@ def timeout_of(process_group: Any, device: torch.device) -> timedelta | None:
     except (AttributeError, RuntimeError):
         return None
     return timeout
+
+
+def wrap_rendezvous(wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets PyTorch's handler and its arguments."""
+    handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
+    for scheme in ("env", "tcp"):
+        if getattr(handlers[scheme], "func", None) is not wrapper:
+            handlers[scheme] = functools.partial(wrapper, handlers[scheme])
+
+
+def backend_being_started() -> str | None:
+    """Of the init_process_group under way, which does not tell its rendezvous."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "init_process_group":
+            return str(frame.f_locals.get("backend"))
+    return None
+
+
+def resize_default_group(size: int) -> None:
+    world = torch.distributed.distributed_c10d._world
+    world.pg_group_ranks[world.default_pg] = {rank: rank for rank in range(size)}
+
+
+def reset_sharded_modules(module: torch.nn.Module) -> None:
+    """Makes FSDP2 forget a pass that has raised, and the collectives that it had started."""
+    states = [
+        each._get_fsdp_state() for each in module.modules() if hasattr(each, "_get_fsdp_state")
+    ]
+    for root in {id(state): state for state in states if state._is_root}.values():
+        if root._device.type == "cuda":
+            torch.cuda.synchronize(root._device)
+        root._comm_ctx.all_gather_state = None
+        groups = [group for state in root._state_ctx.all_states for group in _sharded_groups(state)]
+        for group in groups:
+            group._all_gather_result = None
+        if hasattr(root, "_reset_iter_state"):  # PyTorch 2.11 lacks it
+            root._reset_iter_state()
+            continue
+        idle = type(root._training_state).IDLE
+        root._comm_ctx.reduce_scatter_state = root._state_ctx.iter_forward_root = None
+        root._comm_ctx.post_forward_order.clear()
+        root._state_ctx.post_backward_final_callback_queued = False
+        for state in root._state_ctx.all_states:
+            state._training_state = idle
+            state._modules_to_run_forward.clear()
+        for group in groups:
+            group._training_state, group._partial_reduce_output = idle, None
+            group._post_forward_indices.clear()
+            for parameter in group.fsdp_params:
+                parameter.unsharded_accumulated_grad = None
+                if hasattr(parameter, "_unsharded_param"):
+                    parameter._unsharded_param.grad = None
+            group._to_sharded()
+
+
+def _sharded_groups(state: Any) -> list[Any]:
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [group for group in groups if group]
 
 
 def uses_nccl(group: Any) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -90,13 +89,8 @@ def default_process_group() -> Any:
     return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
 
-def _timeout_s(process_group: Any, device: torch.device) -> float | None:
-    """GRADSYNC_TIMEOUT counts for more than a timeout that the program has not chosen."""
-    timeout = _internals.timeout_of(process_group, device)
-    defaults = dist.constants.default_pg_timeout, dist.constants.default_pg_nccl_timeout
-    if not timeout or (timeout in defaults and "GRADSYNC_TIMEOUT" in os.environ):
-        return None
-    return timeout.total_seconds()
+def timeout_of(process_group: Any, device: torch.device) -> float | None:
+    return _tensors.chosen_timeout_s(_internals.timeout_of(process_group, device))
 
 
 def join_group(
@@ -114,5 +108,5 @@ def join_group(
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         dist.broadcast_object_list(sent, dist.get_global_rank(process_group, 0), process_group)
     place = sent[0], rank, dist.get_world_size(process_group)
-    timeout_s = timeout_s or _timeout_s(process_group, device)
+    timeout_s = timeout_s or timeout_of(process_group, device)
     return _tensors.join(device, place, timeout_s, min_workers, orders_launches=True)

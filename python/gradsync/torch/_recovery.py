@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from gradsync import Group, GroupFailed
-from gradsync.torch._broadcasts import broadcast_blob, broadcast_bytes, bytes_of
-from gradsync.torch._holders import Outline, Staged, WholeModule
+from gradsync.torch._broadcasts import broadcast_blob
+from gradsync.torch._holders import Outline, WholeModule, receive
 from gradsync.torch._rank_state import check_kinds, compare_ranks, warn_of_replacement
 from gradsync.torch._tensors import current_stream, fail
 
@@ -44,7 +44,7 @@ class Recoverer:
                 has_trained = self._has_state and self._has_recovered
                 in_doubt = compare_ranks(self._group, module, given, step, has_trained)
                 adopted: int = pickle.loads(broadcast_blob(self._group, pickle.dumps(step), source))
-                staged = [self._receive(outline, source) for outline in outlines]
+                staged = [receive(self._group, self._device, own, source) for own in outlines]
                 self._group.barrier()
                 break
             except GroupFailed:
@@ -90,26 +90,3 @@ class Recoverer:
             group.abort("every rank that had the state is lost")
             group.check()
         return int(-best)
-
-    def _receive(self, own: Outline, source: int) -> Staged | None:
-        """Returns None if this rank has the source's state already."""
-        group, own_forms = self._group, own.forms()
-        if group.num_workers == 1:
-            return None
-        sent = pickle.dumps((own.pickled, own_forms)) if group.rank == source else b""
-        pickled, forms = pickle.loads(broadcast_blob(group, sent, source))
-        is_alike = (pickled, forms) == (own.pickled, own_forms)
-        staged, differs = Staged(pickled, []), not is_alike
-        for index, (dtype, shape, is_cuda) in enumerate(forms):
-            if group.rank == source:
-                broadcast_bytes(group, bytes_of(own.tensors[index]).to(self._device), source)
-                continue
-            tensor = torch.empty(shape, dtype=dtype, device=self._device)
-            broadcast_bytes(group, bytes_of(tensor), source)
-            mine = own.tensors[index] if is_alike else None
-            if mine is not None and bytes_of(mine).to(self._device).equal(bytes_of(tensor)):
-                staged.tensors.append((mine.detach(), is_cuda))
-            else:
-                staged.tensors.append((tensor.cpu(), is_cuda))
-                differs = True
-        return staged if differs else None

@@ -34,7 +34,7 @@ def _has_sync_batch_norm(module: torch.nn.Module) -> bool:
     return any(isinstance(each, torch.nn.SyncBatchNorm) for each in module.modules())
 
 
-def _overlap_pays(group: Group, device: torch.device, module: torch.nn.Module) -> bool:
+def overlap_pays(group: Group, device: torch.device, module: torch.nn.Module) -> bool:
     if device.type != "cpu":
         return not _has_sync_batch_norm(module)  # its backward uses another communicator
     # With no spare core, an exchange only interrupts backward and evicts its data.
@@ -43,6 +43,8 @@ def _overlap_pays(group: Group, device: torch.device, module: torch.nn.Module) -
 
 class Replica:
     """Making one is collective."""
+
+    steps_kind, gradients_kind = Steps, Gradients
 
     def __init__(
         self,
@@ -58,9 +60,9 @@ class Replica:
                 "SyncBatchNorm would be plain BatchNorm without a process group; call "
                 "torch.distributed.init_process_group first"
             )
-        self._module, self.group, self._device, self._options = module, group, device, options
-        self.steps = Steps(group, device, scaler)
-        self.backward = Backward(self.steps, _overlap_pays(group, device, module))
+        self._module, self.group, self._device, self.options = module, group, device, options
+        self.steps = self.steps_kind(group, device, scaler)
+        self.backward = Backward(self.steps, overlap_pays(group, device, module))
         self._recoverer = Recoverer(group, device)
         self._slots: list[Slot] = []
         self._buffers: _broadcasts.Replicated | None = None
@@ -68,8 +70,16 @@ class Replica:
         self._make_reducer(self.members.slots)
         self.backward.hook(self.members.slots)
 
+    @property
+    def public_group(self) -> Group:
+        """The one that the program gets, which stays the same through recoveries."""
+        return self.group
+
+    def prepare(self) -> None:
+        """Comes before all that leads up to an exchange."""
+
     def change_options(self, options: dict[str, Any]) -> None:
-        self._options = options
+        self.options = options
         self._make_reducer(self._slots)
 
     def follow_module(self, trains: bool) -> None:
@@ -98,7 +108,7 @@ class Replica:
             )
         try:
             self.steps.change_gradients(
-                lambda: Gradients(self.group, self._device, self._options, slots)
+                lambda: self.gradients_kind(self.group, self._device, self.options, slots)
             )
         except Error as error:
             for slot in (*self._slots, *slots):
@@ -139,14 +149,17 @@ class Replica:
         with contextlib.closing(weights):
             return weights.compare(parameters)
 
-    def recover(self, holders: Sequence[Any], step: int) -> int:
-        if any(not slot.form for slot in self._slots):
-            raise Refused("cannot recover while the trainable parameters change", "UNSUPPORTED")
+    def forget_step(self) -> None:
         with contextlib.suppress(Error):
             self.backward.end_unfinished()
         self.backward.reset()
         self.steps.reset()
         self.steps.update.forget_optimizers()
+
+    def recover(self, holders: Sequence[Any], step: int) -> int:
+        if any(not slot.form for slot in self._slots):
+            raise Refused("cannot recover while the trainable parameters change", "UNSUPPORTED")
+        self.forget_step()
         self._close_buffers()  # a newcomer has no such reducer yet
         step = self._recoverer.recover(self._module, holders, step)
         self.steps.gradients.read_buckets()

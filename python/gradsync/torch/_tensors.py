@@ -1,8 +1,10 @@
 """What the library needs to know of PyTorch's tensors, devices and streams."""
 
 import contextlib
+import os
 import time
 from collections.abc import Iterable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -92,6 +94,15 @@ class _CudaGroup(Group):
         super().broadcast_host(data, root)
 
 
+def chosen_timeout_s(timeout: timedelta | None) -> float | None:
+    """GRADSYNC_TIMEOUT counts for more than a timeout that the program has not chosen."""
+    constants = torch.distributed.constants
+    defaults = constants.default_pg_timeout, constants.default_pg_nccl_timeout
+    if not timeout or (timeout in defaults and "GRADSYNC_TIMEOUT" in os.environ):
+        return None
+    return timeout.total_seconds()
+
+
 def join(
     device: torch.device,
     place: tuple[bytes, int, int] | None,
@@ -115,6 +126,13 @@ def join(
         if place is None:
             return kind(memory, keep_device=True, **options)
         return kind.from_id(*place, memory, **options)
+
+
+def alone(device: torch.device) -> Group:
+    if device.type != "cuda":
+        return Group.local()
+    with torch.cuda.device(device):
+        return Group.local("cuda")
 
 
 def check_plain(name: str, tensor: torch.Tensor) -> None:

@@ -38,6 +38,26 @@ def _await(group: Group, has_ended: Callable[[float], bool], timeout: timedelta 
         raise
 
 
+class FinishedWork(dist.Work):
+    def __init__(self, outputs: list[torch.Tensor]) -> None:
+        super().__init__()
+        devices = {tensor.device for tensor in outputs if tensor.is_cuda}
+        self.future: torch.futures.Future[Any] = torch.futures.Future(devices=list(devices))
+        self.future.set_result(outputs)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def result(self) -> Any:
+        return self.future.value()
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        return self.future
+
+
 class HostWork(dist.Work):
     def __init__(self, lane: HostLane, task: Task, outputs: list[torch.Tensor]) -> None:
         super().__init__()
@@ -268,6 +288,13 @@ class CudaLane:
         self.group.close()
 
 
+def confirm_results() -> None:
+    """Blocks until the results that the program may have used are known to be good."""
+    for lane, process in list(_cuda_lanes().items()) if has_cuda_lane() else ():
+        if process == os.getpid() and not torch.cuda.is_current_stream_capturing():
+            lane.confirm()
+
+
 def has_cuda_lane() -> bool:
     return bool(_cuda_lanes.cache_info().currsize and _cuda_lanes())
 
@@ -278,12 +305,5 @@ def _cuda_lanes() -> weakref.WeakKeyDictionary[CudaLane, int]:
 
     An aborted NCCL kernel ends as if it had succeeded, so its result could reach the weights.
     """
-    lanes: weakref.WeakKeyDictionary[CudaLane, int] = weakref.WeakKeyDictionary()
-
-    def confirm_all(optimizer: object, arguments: object, keywords: object) -> None:
-        for lane, process in list(lanes.items()):
-            if process == os.getpid() and not torch.cuda.is_current_stream_capturing():
-                lane.confirm()
-
-    register_optimizer_step_pre_hook(confirm_all)
-    return lanes
+    register_optimizer_step_pre_hook(lambda *_: confirm_results())
+    return weakref.WeakKeyDictionary()

@@ -1,0 +1,160 @@
+"""Exchanges that outlive a lost rank, since this rank keeps a copy of its own gradients."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from gradsync import Error, Group, GroupFailed, Result
+from gradsync.torch import _internals
+from gradsync.torch._gradients import Gradients
+from gradsync.torch._parameters import Slot
+from gradsync.torch._steps import Steps
+from gradsync.torch._tensors import current_stream
+from gradsync.torch._update import Update
+
+
+class _OwnGradients:
+    """An exchange works in place, so one that fails leaves neither the parts nor their mean."""
+
+    def __init__(self) -> None:
+        self._memory: dict[Slot, torch.Tensor] = {}
+        self.kept: dict[Slot, torch.Tensor | None] = {}
+
+    def keep(self, slots: list[Slot], absent: dict[Slot, torch.Tensor]) -> None:
+        new = [slot for slot in slots if slot not in self.kept]
+        self.kept.update(dict.fromkeys(new))
+        present = [slot for slot in new if slot not in absent]
+        for slot in present:
+            if slot not in self._memory:
+                self._memory[slot] = torch.empty_like(slot.parameter)
+            self.kept[slot] = self._memory[slot]
+        with torch.no_grad():
+            copies = [self._memory[slot] for slot in present]
+            _internals.copy_all(copies, [slot.parameter.grad for slot in present])
+
+    def put_back(self) -> None:
+        for slot, copy in self.kept.items():
+            slot.parameter.grad = None if copy is None else copy.clone()
+
+
+class KeptGradients(Gradients):
+    """A failure in the middle of backward is left for its end, when all gradients are there."""
+
+    own: _OwnGradients | None = None
+    is_late = False  # it was made in a pass that had sent buckets through the one before
+
+    def bind_to(self, slots: list[Slot], grads: list[torch.Tensor]) -> None:
+        if self.own is None:
+            return super().bind_to(slots, grads)
+        self.own.keep(slots, self.absent)
+        with contextlib.suppress(GroupFailed):
+            super().bind_to(slots, grads)
+
+    def send_bucket(self, index: int, stream: Any) -> None:
+        with contextlib.suppress(*[GroupFailed] if self.own else []):
+            if not self.is_late:
+                super().send_bucket(index, stream)
+
+    def take_order(self, order: list[int]) -> None:
+        """Collective. With NCCL, other buckets would give other bits."""
+        self.bind_nothing()
+        self.absent.clear()
+        self.reducer.set_exchange(False)
+        self.finish([self.slots[id] for id in order], current_stream(self.device))
+        self.reducer.mark_synced()
+        self.plan_once()
+
+
+class RetriedSteps(Steps):
+    """Those of a wrapper in a job. It retries only while a trainer has given it `recover`."""
+
+    gradients: KeptGradients
+
+    def __init__(self, group: Group, device: torch.device, scaler: Any) -> None:
+        super().__init__(group, device, scaler)
+        self.update = Update(device, scaler, can_recover=True)
+        self.recover: Callable[[], None] | None = None
+        self.is_moot = False  # the job has made this step's update already
+        self.exchanges_in_step = 0
+        self._own = _OwnGradients()
+        self._sent: tuple[list[Slot], bool, float | None] = [], False, None
+
+    def retry_with(self, recover: Callable[[], None] | None) -> None:
+        self.recover, self._own = recover, _OwnGradients()
+        self.update.catches_step = False
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        self._own.kept.clear()
+        self.gradients.own = self._own if self.recover else None
+        self.is_moot, self.exchanges_in_step = False, 0
+
+    def replace_gradients(self, gradients: KeptGradients) -> None:
+        """Unlike change_gradients, this does not call the old reducer, whose group has failed."""
+        old, self.gradients = self.gradients, gradients
+        old.verdict = None
+        gradients.own, gradients.is_late = old.own, bool(self._own.kept)
+        self.group = gradients.reducer.group
+        self.update.change_gradients(gradients)
+        self.forget_last_exchange()
+        old.reducer.group.close()
+        if self._weight is not None:
+            gradients.reducer.add_weight(self._weight)
+
+    def order(self) -> list[int]:
+        """Of the tensors in the planned buckets. It is empty before the first exchange."""
+        reducer, count = self.gradients.reducer, len(self.gradients.buckets)
+        return [id for index in range(count) for id in reducer.bucket(index).tensors]
+
+    def exchange(
+        self,
+        arrived: Sequence[Slot] = (),
+        sent: int = 0,
+        *,
+        has_raised: bool = False,
+        idle: int = 0,
+    ) -> None:
+        if self.recover is None:
+            return super().exchange(arrived, sent, has_raised=has_raised, idle=idle)
+        if self.is_moot:
+            self._end_exchange()
+            return self.update.reset(Result(exchanged=True, skipped=True))
+        if self.exchanges_in_step and not sent:
+            self._own.kept.clear()
+        self._sent = list(arrived), self.skips or has_raised, self._weight
+        if self.gradients.is_late:
+            sent = self._start_again()
+        while True:
+            try:
+                super().exchange(arrived, sent, has_raised=has_raised, idle=idle)
+                break
+            except GroupFailed:
+                with contextlib.suppress(Error):
+                    self.group.wait()
+                self.recover()
+                sent = self._start_again()
+        self.exchanges_in_step += 1
+
+    def _start_again(self) -> int:
+        _, self.skips, weight = self._sent
+        if weight is not None and self._weight is None:
+            self.add_weight(weight)
+        self._own.put_back()
+        self.gradients.is_late = False
+        return 0
+
+    def exchange_for_others(self) -> None:
+        """Collective. Repeats this step's exchange, of which this rank has the result."""
+        grads = [(slot.parameter, slot.parameter.grad) for slot in self.gradients.slots]
+        try:
+            Steps.exchange(self, self._sent[0], self._start_again())
+        finally:
+            for parameter, grad in grads:
+                parameter.grad = grad
+
+    def may_send_early(self) -> bool:
+        return not self.is_moot and super().may_send_early()
