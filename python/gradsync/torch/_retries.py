@@ -23,6 +23,9 @@ class _OwnGradients:
     def __init__(self) -> None:
         self._memory: dict[Slot, torch.Tensor] = {}
         self.kept: dict[Slot, torch.Tensor | None] = {}
+        self.arrived: list[Slot] = []
+        self.skips = False
+        self.weight: float | None = None
 
     def keep(self, slots: list[Slot], absent: dict[Slot, torch.Tensor]) -> None:
         new = [slot for slot in slots if slot not in self.kept]
@@ -45,7 +48,7 @@ class KeptGradients(Gradients):
     """A failure in the middle of backward is left for its end, when all gradients are there."""
 
     own: _OwnGradients | None = None
-    is_late = False  # it was made in a pass that had sent buckets through the one before
+    is_late = False  # the exchange under way began on the reducer before this one
 
     def bind_to(self, slots: list[Slot], grads: list[torch.Tensor]) -> None:
         if self.own is None:
@@ -79,36 +82,45 @@ class RetriedSteps(Steps):
         self.update = Update(device, scaler, can_recover=True)
         self.recover: Callable[[], None] | None = None
         self.is_moot = False  # the job has made this step's update already
-        self.exchanges_in_step = 0
-        self._own = _OwnGradients()
-        self._sent: tuple[list[Slot], bool, float | None] = [], False, None
+        self._owns: list[_OwnGradients] = []  # for each exchange of a step
+        self._completed = 0  # of this step's exchanges
 
     def retry_with(self, recover: Callable[[], None] | None) -> None:
-        self.recover, self._own = recover, _OwnGradients()
+        self.recover, self._owns = recover, []
         self.update.catches_step = False
-        self.begin_step()
+        self._keep_from(0)
 
     def begin_step(self) -> None:
-        self._own.kept.clear()
-        self.gradients.own = self._own if self.recover else None
-        self.is_moot, self.exchanges_in_step = False, 0
+        self.is_moot = False
+        self._keep_from(0)
+
+    def _keep_from(self, completed: int) -> None:
+        self._completed, self.gradients.own = completed, None
+        if self.recover:
+            self._owns += [_OwnGradients()] * (completed == len(self._owns))
+            self.gradients.own = self._owns[completed]
+            self.gradients.own.kept.clear()
 
     def replace_gradients(self, gradients: KeptGradients) -> None:
         """Unlike change_gradients, this does not call the old reducer, whose group has failed."""
         old, self.gradients = self.gradients, gradients
         old.verdict = None
-        gradients.own, gradients.is_late = old.own, bool(self._own.kept)
-        self.group = gradients.reducer.group
+        gradients.own, self.group = old.own, gradients.reducer.group
         self.update.change_gradients(gradients)
         self.forget_last_exchange()
         old.reducer.group.close()
-        if self._weight is not None:
-            gradients.reducer.add_weight(self._weight)
 
     def order(self) -> list[int]:
         """Of the tensors in the planned buckets. It is empty before the first exchange."""
         reducer, count = self.gradients.reducer, len(self.gradients.buckets)
         return [id for index in range(count) for id in reducer.bucket(index).tensors]
+
+    def _compares_passes(self) -> bool:
+        """A trainer's ranks are kept in step otherwise, and a repeated exchange has no passes."""
+        return self.recover is None and super()._compares_passes()
+
+    def may_send_early(self) -> bool:
+        return not self.is_moot and super().may_send_early()
 
     def exchange(
         self,
@@ -118,43 +130,44 @@ class RetriedSteps(Steps):
         has_raised: bool = False,
         idle: int = 0,
     ) -> None:
-        if self.recover is None:
+        if self.recover is None or (own := self.gradients.own) is None:
             return super().exchange(arrived, sent, has_raised=has_raised, idle=idle)
         if self.is_moot:
             self._end_exchange()
             return self.update.reset(Result(exchanged=True, skipped=True))
-        if self.exchanges_in_step and not sent:
-            self._own.kept.clear()
-        self._sent = list(arrived), self.skips or has_raised, self._weight
-        if self.gradients.is_late:
-            sent = self._start_again()
+        own.arrived, own.skips, own.weight = list(arrived), self.skips or has_raised, self._weight
         while True:
+            if self.gradients.is_late:
+                own.put_back()
+                sent, self.skips, self.gradients.is_late = 0, own.skips, False
             try:
-                super().exchange(arrived, sent, has_raised=has_raised, idle=idle)
-                break
+                super().exchange(arrived, sent, has_raised=has_raised)
+                return self._keep_from(self._completed + 1)
             except GroupFailed:
                 with contextlib.suppress(Error):
                     self.group.wait()
+                self._weight = own.weight
                 self.recover()
-                sent = self._start_again()
-        self.exchanges_in_step += 1
 
-    def _start_again(self) -> int:
-        _, self.skips, weight = self._sent
-        if weight is not None and self._weight is None:
-            self.add_weight(weight)
-        self._own.put_back()
-        self.gradients.is_late = False
-        return 0
-
-    def exchange_for_others(self) -> None:
-        """Collective. Repeats this step's exchange, of which this rank has the result."""
-        grads = [(slot.parameter, slot.parameter.grad) for slot in self.gradients.slots]
+    def resume(self, repeats: bool) -> None:
+        """Ends a recovery. With `repeats` it is collective, for ranks that lack the exchanges."""
+        gradients, own, weight, skips = self.gradients, self.gradients.own, self._weight, self.skips
+        grads = [(slot.parameter, slot.parameter.grad) for slot in gradients.slots]
         try:
-            Steps.exchange(self, self._sent[0], self._start_again())
+            gradients.own = None
+            for completed in self._owns[: self._completed] if repeats else ():
+                self._repeat(completed)
         finally:
+            gradients.own, self._weight, self.skips = own, weight, skips
             for parameter, grad in grads:
                 parameter.grad = grad
+        gradients.is_late = bool(own and own.kept)
+        if weight is not None:
+            gradients.reducer.add_weight(weight)
 
-    def may_send_early(self) -> bool:
-        return not self.is_moot and super().may_send_early()
+    def _repeat(self, own: _OwnGradients) -> None:
+        own.put_back()
+        self._weight, self.skips = None, own.skips
+        if own.weight is not None:
+            self.add_weight(own.weight)
+        Steps.exchange(self, own.arrived)

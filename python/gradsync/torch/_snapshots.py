@@ -111,7 +111,11 @@ def restore(*state: Any) -> int:
     if (job := Job.current) is None:
         return _restore(group, device, state, holders)
     resume = functools.partial(_restore, group, device, state, holders)
-    step = job.recover(resume, needs_every_seat=True)
+    try:
+        step = job.recover(resume, needs_every_seat=True)
+    except Refused:
+        job.begin()  # the process groups work, so the program can load a checkpoint
+        raise
     job.begin()
     return step
 

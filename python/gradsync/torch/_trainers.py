@@ -180,9 +180,7 @@ class Recovery:
     def begin_step(self, is_first_of_epoch: bool, at_epoch: bytes | None = None) -> None:
         """Comes before the step's batches are read. `at_epoch` is an earlier random_state()."""
         if self.is_entering or self._steps.recover is None:
-            is_moot = self.is_moot
             self._steps.retry_with(self._recover)
-            self._steps.is_moot = is_moot
             self._replica.shares_buffers = self._take_first_ranks_buffers
             self._job.route = self._route
         if self.is_entering:
@@ -325,10 +323,9 @@ class Recovery:
 
     def _resume(self) -> None:
         job, journal, group = self._job, self._journal, self._job.group
-        gap = journal.gap or ("several exchanges" if self._steps.exchanges_in_step > 1 else "")
         has_state = bool(journal.progress)
         own = has_state, self._position, not self.is_catching_up, -job.seat
-        merits, gaps = zip(*job.all_gather_objects((own, gap)), strict=True)
+        merits, gaps = zip(*job.all_gather_objects((own, journal.gap)), strict=True)
         source = merits.index(max(merits))
         if not merits[source][0]:
             job.end(f"{ALL_LOST}, or a rank was lost before the first step")
@@ -348,9 +345,7 @@ class Recovery:
             job.end("a rank has come back after the job had gone on without it")
         del journal.entries[self._position - journal.first :]
         journal.entries += theirs.entries[self._position - theirs.first :]
-        is_same_step = theirs.first == journal.first
-        if self._steps.exchanges_in_step and is_same_step and theirs.after_update is None:
-            self._steps.exchange_for_others()
+        self._steps.resume(repeats=theirs.first == journal.first and theirs.after_update is None)
 
     def _fetch(self, source: int, loads: bool) -> list[Staged | None]:
         group, device = self._job.group, self._job.device

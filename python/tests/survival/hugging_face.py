@@ -63,11 +63,17 @@ def _train(
                     model.skip()
             return super().compute_loss(model, *arguments, **keywords)
 
+        def training_step(self, *arguments: Any) -> Any:
+            if twice:  # as in adversarial training
+                super().training_step(*arguments)
+                rank.passes("between", self.state.global_step)
+            return super().training_step(*arguments)
+
         def _save_rng_state(self, directory: str) -> None:
             rank.passes("saving", self.state.global_step)
             super()._save_rng_state(directory)
 
-    skip = settings.pop("skip", None)
+    skip, twice = settings.pop("skip", None), settings.pop("twice", False)
     defaults = {
         "max_steps": STEPS,
         "per_device_train_batch_size": 2,
@@ -163,6 +169,11 @@ def case_trainer_survives_a_loss_at_every_place() -> None:
         Loss(0, "train_end", 12),
     ]
     _assert_survives(losses)
+
+
+def case_trainer_survives_between_the_exchanges_of_a_step() -> None:
+    losses = [Loss(0, "between", 1), Loss(1, "pre_optimizer_step", 2)]
+    _assert_survives(losses, twice=True, gradient_accumulation_steps=1, max_steps=4)
 
 
 def case_trainer_survives_at_random_moments() -> None:

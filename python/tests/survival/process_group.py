@@ -151,6 +151,28 @@ def case_what_cannot_be_overcome_is_raised() -> None:
     assert "waiting for 1 lost rank(s) to be replaced" in outcome.errors[0]
 
 
+def case_a_shard_that_is_lost_with_its_copy_comes_from_a_checkpoint() -> None:
+    def train(rank: Rank) -> Any:
+        dist.init_process_group("gradsync")
+        model, loaded = _network(rank), False
+        while True:
+            try:
+                try:
+                    restore(model)
+                except gradsync.Refused:
+                    loaded = True
+                    snapshot(model, step=1)
+                rank.passes("start", 0)
+                dist.all_reduce(total := torch.ones(1, device=rank.device))
+                return loaded, total.item()
+            except gradsync.GroupFailed:
+                continue
+
+    assert (
+        run(train, [Loss(0, "start", 0), Loss(1, "start", 0)], ranks=3).results == [(True, 3)] * 3
+    )
+
+
 def case_replacements_of_all_ranks_do_not_start_again() -> None:
     def train(rank: Rank) -> None:
         os.environ["GRADSYNC_REPLACEMENT"] = "1"
