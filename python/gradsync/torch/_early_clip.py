@@ -7,6 +7,7 @@ operations on such a gradient is made on both.
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,77 +15,51 @@ from typing import Any
 import torch
 
 from gradsync.torch import _internals
+from gradsync.torch._followed import Followed, Follower, followed_in, target_of
 from gradsync.torch._parameters import Slot
 
-_WRITING_OPERATORS = {"__set__", "__setitem__"} | {
-    f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")
-}
 _NUMBERS = {"item", "equal", "allclose", "is_nonzero", "__bool__", "__float__", "__int__"}
 _ZEROINGS = {"zero_", "_foreach_zero_"}
 # These give out the memory itself.
 _EXPORTS = {"numpy", "data_ptr", "__array__", "__dlpack__"}
 # These have effects besides their result, or give one that cannot be followed.
 _UNREPEATABLE = {"backward", "grad", "tolist", "bernoulli", "multinomial", "normal", "dropout"}
-# These use no values.
-_BLIND_PREFIXES, _BLIND_SUFFIX = ("new_", "register_", "__repr", "__format", "__reduce"), "_like"
 
 
-class _Twofold(torch.Tensor):
-    """Its memory holds the clipped values. A gradient's others are made at their first use."""
-
-    clip: EarlyClip
-    unclipped: torch.Tensor | None
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with _internals.as_plain_tensors():
-            inputs = args, kwargs or {}
-            if not (twofold := _twofold_in(inputs)):
-                return func(*inputs[0], **inputs[1])
-            return twofold[0].clip.run(func, inputs, twofold)
-
-    def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        return self.detach().clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        with _internals.as_plain_tensors():
-            return self.detach().__reduce_ex__(protocol)
+def _twofold_in(nested: Any) -> list[Followed]:
+    return [each for each in followed_in(nested) if each.follower.keeps_unclipped]
 
 
-_internals.allow_in_foreach(_Twofold)
+class EarlyClip(Follower):
+    """Divides the gradients by `divisor`. Edits are followed only with `follows`."""
 
+    keeps_unclipped = True
 
-def _twofold_in(nested: Any) -> list[_Twofold]:
-    return [each for each in _internals.leaves(nested) if type(each) is _Twofold]
-
-
-def _make_plain(tensor: Any) -> None:
-    tensor.__class__ = torch.Tensor
-    del tensor.clip, tensor.unclipped
-
-
-class EarlyClip:
-    """The gradients have been divided by `divisor`. Edits are followed only with `follows`."""
-
-    def __init__(self, slots: list[Slot], divisor: float, follows: bool) -> None:
-        self._slots, self.divisor, self._follows = slots, divisor, follows
-        self._tensors: list[weakref.ref[Any]] = []
+    def __init__(self, slots: list[Slot], divisor: torch.Tensor, follows: bool) -> None:
+        super().__init__()
+        self._slots, self.divisor, self._follows = slots, divisor.item(), follows
         self._memory: dict[int, tuple[weakref.ref[Any], int]] = {}  # a gradient, and its version
         self._exported: list[tuple[torch.Tensor, torch.Tensor]] = []  # each with a copy
         self._has_leaked = False  # a clipped value has gone where it is not followed
         self._is_edited = self._is_zeroed = self._is_lost = False
         self._had = [slot.parameter.grad is not None for slot in slots]
-        for grad in self._gradients():
+        grads = self._gradients()
+        is_reversible = math.isfinite(self.divisor)  # or else a GradScaler's loss has overflowed
+        self.divisor = self.divisor if is_reversible else 1
+        copies = [grad.clone() if follows and not is_reversible else None for grad in grads]
+        _internals.divide_all(grads, divisor)
+        for grad, unclipped in zip(grads, copies, strict=True):
             self._memory[_internals.memory_of(grad)] = weakref.ref(grad), _internals.version(grad)
             if follows and type(grad) is torch.Tensor:
-                self._follow(grad, None)
+                self._follow_with(grad, unclipped)
 
     def _gradients(self) -> list[Any]:
         return [grad for slot in self._slots if (grad := slot.parameter.grad) is not None]
 
-    def _follow(self, tensor: Any, unclipped: torch.Tensor | None) -> None:
-        tensor.__class__, tensor.clip, tensor.unclipped = _Twofold, self, unclipped
-        self._tensors.append(weakref.ref(tensor))
+    def _follow_with(self, tensor: Any, unclipped: torch.Tensor | None) -> None:
+        """Its memory holds the clipped values. With None, the others are made when first used."""
+        self._follow(tensor)
+        tensor.unclipped = unclipped
 
     def _was_written(self, memory: int) -> bool:
         """By something that was not followed."""
@@ -93,19 +68,14 @@ class EarlyClip:
 
     # The program's operations
 
-    def run(self, func: Callable[..., Any], inputs: Any, twofold: list[_Twofold]) -> Any:
+    def run(self, func: Callable[..., Any], inputs: Any, followed: list[Followed]) -> Any:
         (args, kwargs), name = inputs, getattr(func, "__name__", "")
-        if name.startswith(_BLIND_PREFIXES) or name.endswith(_BLIND_SUFFIX):
-            return func(*args, **kwargs)
-        if name == "__get__" and not isinstance(result := func(*args), torch.Tensor):
-            return result
         if name in _EXPORTS or not _internals.is_local_operation(func):
             self._has_leaked = True
-            own = [each for each in twofold if _internals.memory_of(each) in self._memory]
+            own = [each for each in followed if _internals.memory_of(each) in self._memory]
             self._exported += [(each.detach(), each.detach().clone()) for each in own]
             return func(*args, **kwargs)
-        is_in_place = name.endswith("_") and not name.endswith("__") or name in _WRITING_OPERATORS
-        target = args[0] if args and (is_in_place or kwargs.get("inplace")) else kwargs.get("out")
+        target = target_of(name, args, kwargs)
         written = _twofold_in(target)
         is_partly_plain = target is not None and len(written) < len(_internals.leaves(target))
         memories = self._memory.keys() & map(_internals.memory_of, written)
@@ -125,10 +95,10 @@ class EarlyClip:
 
     def _repeat(self, func: Callable[..., Any], inputs: Any, copies: bool) -> Any:
         def unclipped(tensor: torch.Tensor) -> torch.Tensor:
-            if not isinstance(tensor, _Twofold):
+            if not isinstance(tensor, Followed) or not isinstance(tensor.follower, EarlyClip):
                 return tensor.clone() if copies else tensor
             if tensor.unclipped is None:
-                tensor.unclipped = tensor.detach() * tensor.clip.divisor
+                tensor.unclipped = tensor.detach() * tensor.follower.divisor
             return tensor.unclipped
 
         with torch.no_grad():
@@ -153,7 +123,7 @@ class EarlyClip:
             if made.layout != torch.strided:
                 self._has_leaked = True
             elif _internals.memory_of(made) != _internals.memory_of(twin):
-                self._follow(made, twin)
+                self._follow_with(made, twin)
 
     # The end
 
@@ -198,11 +168,6 @@ class EarlyClip:
         self.close()
         return not self._is_lost
 
-    def _live(self) -> list[Any]:
-        return [tensor for reference in self._tensors if (tensor := reference()) is not None]
-
     def close(self) -> None:
-        for tensor in self._live():
-            _make_plain(tensor)
-        self._tensors.clear()
+        super().close()
         self._exported.clear()

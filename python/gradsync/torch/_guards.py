@@ -53,7 +53,8 @@ class NonFiniteSteps:
 class UpdatesByHand:
     """Exchanges that were left for an optimiser to clip, and were zeroed without its step.
 
-    The weights may change after one of them, since sharpness-aware training does that.
+    This finds the updates that LateClip cannot see, as through NumPy. The weights may change after
+    one such exchange, since sharpness-aware training does that.
     """
 
     def __init__(self) -> None:

@@ -92,6 +92,14 @@ def untraced(function: _Function, *, recursive: bool = True) -> _Function:
     return wrapped
 
 
+@functools.cache
+def compile_only_inline(function: Callable[..., Any]) -> None:
+    """The compiler may trace through it, but compiles nothing when plain Python has called it."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return bool(tensor._is_view())
 
@@ -119,9 +127,18 @@ def memory_of(tensor: torch.Tensor) -> int:
     return int(torch._C._storage_address(tensor))
 
 
+def has_memory(tensor: torch.Tensor) -> bool:
+    """False of sparse tensors, and of those inside torch.func."""
+    return bool(torch._C._has_storage(tensor))
+
+
 def as_plain_tensors() -> Any:
     """Inside this context, operations ignore the __torch_function__ of subclasses."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def in_dispatch_mode() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack())
 
 
 def is_local_operation(function: Any) -> bool:
@@ -162,6 +179,11 @@ def copy_all(targets: list[torch.Tensor], sources: list[Any]) -> None:
 def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:
     if tensors:
         torch._foreach_mul_(tensors, factor)
+
+
+def add_quotients(*rows: tuple[torch.Tensor, ...]) -> Any:
+    """Gives a + b / c for each row (a, b, c), in one launch."""
+    return torch._foreach_addcdiv(*zip(*rows, strict=True))
 
 
 def norms_of(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -343,7 +365,9 @@ class DdpInternals(torch.nn.parallel.DistributedDataParallel):
 
 
 def leaves(nested: Any) -> list[Any]:
-    return list(torch.utils._pytree.tree_leaves(nested))
+    if isinstance(nested, list | tuple):
+        return [leaf for each in nested for leaf in leaves(each)]
+    return leaves([*nested.values()]) if isinstance(nested, dict) else [nested]
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> Any:

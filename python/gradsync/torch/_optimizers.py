@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from gradsync.torch._internals import after_backward, has_checked, is_view, untraced
+from gradsync.torch._internals import after_backward, has_checked, is_view, loss_scale, untraced
 
 _MISSING = object()
 # These pass `found_inf` and `grad_scale` to their kernels. A subclass may do more in its step.
@@ -162,6 +162,46 @@ def watch_scalers() -> None:
     for kind in set(_with_subclasses(torch.amp.GradScaler)):
         if scale := vars(kind).get("scale"):
             kind.scale = _marking_losses(scale)  # type: ignore[attr-defined]
+
+
+class LossScale:
+    """A GradScaler's present scale.
+
+    A copy takes a launch, so it is put off until update(). By then a step may have made one.
+    """
+
+    uncopied: ClassVar[weakref.WeakSet[LossScale]] = weakref.WeakSet()
+
+    def __init__(self, scaler: Any, is_captured: bool) -> None:
+        self.value: torch.Tensor = loss_scale(scaler)
+        if is_captured or _watched_update() is not getattr(type(scaler), "update", None):
+            self.value = self.value.clone()
+        else:
+            self.uncopied.add(self)
+
+    def keep(self, copy: torch.Tensor) -> None:
+        if self in self.uncopied:
+            self.uncopied.remove(self)
+            self.value = copy
+
+
+@untraced
+def _copy_scales() -> None:
+    for scale in list(LossScale.uncopied):
+        scale.keep(scale.value.clone())
+
+
+@functools.cache
+def _watched_update() -> Callable[..., None]:
+    update = torch.amp.GradScaler.update
+
+    @functools.wraps(update)
+    def copy_and_update(*arguments: Any, **keywords: Any) -> None:
+        _copy_scales()
+        update(*arguments, **keywords)
+
+    torch.amp.GradScaler.update = copy_and_update
+    return copy_and_update
 
 
 def scaler_of_backward() -> Any:

@@ -3,7 +3,8 @@
 Unless optimisers hold all trainable parameters, the update may be written by hand. Then each
 exchange is clipped at once, and leaves None if it is bad. Otherwise both decisions wait for the
 optimiser's step, and go by the gradients as they are there. Once the optimisers have stepped,
-backward does not wait, and a fused optimiser decides on the device.
+backward does not wait, and a fused optimiser decides on the device. If an update by hand comes
+first after all, clip_norm goes back to the first way until an optimiser steps.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from gradsync.torch import _internals, _optimizers
 from gradsync.torch._early_clip import EarlyClip
 from gradsync.torch._gradients import Gradients
 from gradsync.torch._guards import NonFiniteSteps, UpdatesByHand, check_master_copies
+from gradsync.torch._late_clip import LateClip
 from gradsync.torch._parameters import Slot
 from gradsync.torch._partial_step import PartialStep
 from gradsync.torch._tensors import is_capturing
@@ -32,6 +34,11 @@ _DISTORTED = (
     "all of them to optimisers before the first backward pass, or use clip_grad_norm_ in place of "
     "clip_norm"
 )
+_UNCLIPPED = (
+    "a parameter was about to be updated by hand from gradients that are {}, since clip_norm "
+    "waits for the step of the optimiser that holds it; delete that optimiser, or use "
+    "clip_grad_norm_ in place of clip_norm"
+)
 
 
 @dataclass(eq=False)
@@ -39,7 +46,7 @@ class _Exchange:
     skips: bool  # this rank asked for that
     weight: float | None  # this rank's
     is_captured: bool
-    scale: torch.Tensor | None  # the loss scale, if the norm needs it
+    scale: _optimizers.LossScale | None  # if the norm needs it
     result: Result | None = None  # once the host has waited for it
     versions: list[int] | None = None  # of the gradients that it left
     is_erased: bool = False  # its values are gone, so the program cannot repair them
@@ -81,11 +88,13 @@ class Update:
         # The optimisers that have stepped on these gradients, and the norm that the first saw.
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._norm: torch.Tensor | None = None
-        self._zero, self._one = torch.arange(2, dtype=torch.float32, device=device)
+        self._probe: torch.Tensor | None = None  # 1, or NaN if that norm is not finite
         # A bad exchange has left None, so what accumulates from here on is only a part of a step.
         self.partial = PartialStep()
         self._found: weakref.WeakSet[Optimizer] | None = None  # by a search
         self._early_clip: EarlyClip | None = None
+        self._late_clip: LateClip | None = None
+        self._is_by_hand = False  # such an update has come since the last step of an optimiser
         self._is_distorted = False  # an edit of clipped gradients could not be followed
         self._divided_twice: set[Slot] = set()  # by the weights of two steps
 
@@ -97,7 +106,7 @@ class Update:
     def forget_optimizers(self) -> None:
         """A rank that joins has seen none, and all ranks must decide at the same point."""
         self._shares.clear()
-        self._found = None
+        self._found, self._is_by_hand = None, False
         self._scaler, self._non_finite = self._given_scaler, NonFiniteSteps()
 
     def reset(self, result: Result | None = None) -> None:
@@ -106,12 +115,17 @@ class Update:
         self._divided_twice, self._is_distorted = set(), False
         self._by_hand.forget()
         self.partial.end()
+        self._end_late_clip()
         self._keep_early_clip()
 
     def change_gradients(self, gradients: Gradients) -> None:
         """Comes after `result`, since the old reducer is closed."""
         self.gradients, self._found = gradients, None
+        numbers = [0, 1, math.inf, gradients.clip_norm]
+        constants = torch.tensor(numbers, dtype=torch.float32, device=self._device)
+        self._zero, self._one, self._infinity, self._clip_norm = constants
         self._by_hand.forget()
+        self._end_late_clip()
         for share in self._shares.values():
             share.size = -1
 
@@ -132,7 +146,7 @@ class Update:
         return count == len(self.gradients.slots)
 
     def _optimizers_decide(self) -> bool:
-        return self._optimizers_cover_all() and not self.gradients.spans_steps
+        return self._optimizers_cover_all() and not (self.gradients.spans_steps or self._is_by_hand)
 
     def _find_optimizers(self, anew: bool = False) -> set[Optimizer]:
         """Those that hold some of the parameters, even if they have not stepped yet."""
@@ -151,6 +165,8 @@ class Update:
         return len(set().union(*held)) == len(self.gradients.slots)
 
     def _step_will_follow(self) -> bool:
+        if self._is_by_hand:
+            return False
         if self.gradients.spans_steps:
             return self._optimizers_cover_all()
         return self._optimizers_hold_all()
@@ -187,7 +203,7 @@ class Update:
         result = self._wait(last)
         if last.scale is None:
             return result
-        return dataclasses.replace(result, norm=result.norm / last.scale.item())
+        return dataclasses.replace(result, norm=result.norm / last.scale.value.item())
 
     # Backward
 
@@ -198,6 +214,7 @@ class Update:
         """
         last, gradients = self._last, self.gradients
         self._stepped.clear()
+        self._end_late_clip()
         if last is None or last.is_resumed or gradients.spans_steps:
             self._keep_early_clip()
             return False, None
@@ -228,6 +245,11 @@ class Update:
         self._goes_on = goes_on
         skips = (last.skips and goes_on) or (is_rest_of_bad_step and is_untouched)
         return skips, last.weight if goes_on else None
+
+    def _end_late_clip(self) -> None:
+        clip, self._late_clip = self._late_clip, None
+        if clip:
+            clip.close()
 
     def _keep_early_clip(self) -> None:
         clip, self._early_clip = self._early_clip, None
@@ -261,8 +283,9 @@ class Update:
     def begin_deciding(self, skips: bool, weight: float | None, waits: bool) -> None:
         """Comes after an exchange has been queued."""
         gradients, is_captured = self.gradients, is_capturing(self._device)
-        scale = _internals.loss_scale(self._scaler) if gradients.measures else None
-        scale = None if scale is None else scale.clone()
+        scale = None
+        if gradients.measures and _internals.loss_scale(self._scaler) is not None:
+            scale = _optimizers.LossScale(self._scaler, is_captured)
         self._step, self._goes_on = self._step + (not self._goes_on), False
         self._keep_early_clip()
         self._stepped.clear()
@@ -276,6 +299,8 @@ class Update:
         is_plain = not (gradients.measures or gradients.sums or skips or self.partial.is_open)
         if not is_plain or weight is not None:
             last.versions = _internals.versions(gradients.present())
+        if gradients.clip_norm and not is_captured and (not is_early or self._step_will_follow()):
+            self._late_clip = LateClip(gradients.slots, self._clip_for_hand)
 
     def _waits_in_backward(self) -> bool:
         """A GradScaler leaves out a step whose gradients look bad, as those of a failure may."""
@@ -292,7 +317,9 @@ class Update:
                 slot.parameter.grad = None
             return
         is_by_hand = is_early and gradients.measures and not self._step_will_follow()
-        if result.non_finite and (is_by_hand or gradients.is_low_rank or gradients.spans_steps):
+        # A GradScaler finds an overflow by itself, and may step the optimisers that have none.
+        is_unguarded = is_by_hand and self._scaler is None
+        if result.non_finite and (is_unguarded or gradients.is_low_rank or gradients.spans_steps):
             last.is_erased = True
             if not result.skipped:
                 self._non_finite.note(self._step, self._scaler is not None)
@@ -304,7 +331,7 @@ class Update:
                 slot.parameter.grad = None
         if is_usable:
             if is_by_hand and gradients.clip_norm:
-                self._clip_early(last)
+                self._clip_early(self._early_divisor(last))
         elif is_early and self._scaler is None:
             if (result.skipped or result.non_finite) and not gradients.spans_steps:
                 self._find_optimizers(anew=True)
@@ -318,15 +345,32 @@ class Update:
             for grad in gradients.present():
                 grad.fill_(torch.nan if result.non_finite and not result.skipped else 0)
 
-    def _clip_early(self, last: _Exchange) -> None:
-        gradients = self.gradients
-        assert gradients.verdict is not None
-        divisor = self._divisor(gradients.verdict.norm, None)
+    def _early_divisor(self, last: _Exchange) -> torch.Tensor | None:
+        """None if there is nothing to clip."""
+        assert self.gradients.verdict is not None
+        divisor = self._divisor(self.gradients.verdict.norm)
         if last.scale is not None:
-            divisor = (divisor / last.scale).clamp_(min=1)
-        if (value := divisor.item()) > 1:
-            _internals.divide_all(gradients.present(), divisor)
-            self._early_clip = EarlyClip(gradients.slots, value, bool(self._find_optimizers()))
+            divisor = (divisor / last.scale.value).clamp_(min=1)
+        return None if divisor.item() == 1 else divisor
+
+    def _clip_early(self, divisor: torch.Tensor | None) -> None:
+        if divisor is not None:
+            follows = bool(self._find_optimizers())
+            self._early_clip = EarlyClip(self.gradients.slots, divisor, follows)
+
+    @torch.no_grad()
+    def _clip_for_hand(self, multiples: list[torch.Tensor] | None) -> None:
+        """Comes before an update by hand of gradients that were left for an optimiser."""
+        last, self._is_by_hand = self._last, True
+        assert last is not None
+        if not self.is_usable() or self._wait(last).non_finite:
+            raise Refused(_UNCLIPPED.format("skipped or not finite"), "UNSUPPORTED")
+        if (divisor := self._early_divisor(last)) is None:
+            return
+        if multiples is None:
+            raise Refused(_UNCLIPPED.format("not clipped"), "UNSUPPORTED")
+        _internals.divide_all(multiples, divisor.item())
+        self._clip_early(divisor)
 
     # The optimiser's step
 
@@ -344,9 +388,11 @@ class Update:
         is_new = not self._stepped or optimizer in self._stepped
         if is_new:
             self._stepped.clear()
-            self._norm = None
+            self._norm = self._probe = None
         self._stepped.add(optimizer)
         self._by_hand.forget()
+        self._end_late_clip()
+        self._is_by_hand = False
         self._find_scaler(optimizer, is_first)
         if last is None:
             self._step += is_new
@@ -361,7 +407,7 @@ class Update:
             self._measure_and_clip(last, optimizer, share)
         if on_device:
             self._guard_on_device(optimizer, share, is_new)
-        elif self._is_not_finite(last):
+        elif self._is_not_finite(last) and not self._overflow_is_elsewhere(optimizer, share):
             self._non_finite.note(self._step, self._scaler is not None)
             self._hide(optimizer, share)
 
@@ -408,6 +454,13 @@ class Update:
             return False
         return not math.isfinite(self._norm.item())
 
+    def _overflow_is_elsewhere(self, optimizer: Optimizer, share: Share) -> bool:
+        """A GradScaler decides for each optimiser alone."""
+        if self._scaler is None or not _internals.has_checked(self._scaler, optimizer):
+            return False
+        grads = (slot.parameter.grad for slot in share.slots)
+        return all(grad.isfinite().all() for grad in grads if grad is not None)
+
     def _hide(self, optimizer: Optimizer, share: Share) -> None:
         for slot in share.slots:
             _optimizers.hide_gradient(optimizer, slot.parameter)
@@ -416,14 +469,17 @@ class Update:
         verdict, norm = self.gradients.verdict, self._norm
         assert verdict is not None
         theirs = getattr(optimizer, "found_inf", None)
-        is_checked = isinstance(theirs, torch.Tensor)  # by a GradScaler
-        theirs = theirs if isinstance(theirs, torch.Tensor) else self._zero
-        if norm is None or (is_checked and len(share.slots) == len(self.gradients.slots)):
+        probe, self._probe = self._probe, None
+        if isinstance(theirs, torch.Tensor):  # a GradScaler has checked this optimiser's gradients
             found_inf = torch.where(verdict.apply_if_finite, theirs, self._one)
+            is_partial = len(share.slots) < len(self.gradients.slots)
+            if norm is not None and is_partial and self.gradients.clip_norm:
+                found_inf = found_inf.maximum(norm.isnan())  # clipping has spread another's NaN
+        elif norm is None:
+            found_inf = torch.where(verdict.apply_if_finite, self._zero, self._one)
         else:
-            # This takes two launches: zero times a norm that is not finite is NaN.
-            found_inf = torch.addcmul(verdict.apply_if_finite, norm, self._zero).ne_(1)
-            found_inf = found_inf.maximum(theirs) if is_checked else found_inf
+            probe = torch.addcmul(self._one, norm, self._zero) if probe is None else probe
+            found_inf = probe.ne_(verdict.apply_if_finite)
         _optimizers.set_for_step(optimizer, "found_inf", found_inf)
         if is_new and norm is not None and not is_capturing(self._device):
             self._non_finite.watch(self._step, norm, self._scaler is not None)
@@ -447,18 +503,32 @@ class Update:
         if not (grads := gradients.present()):
             return
         if last and missed_scale:
-            last.scale = scale.clone()
+            last.scale = _optimizers.LossScale(self._scaler, last.is_captured)
         is_whole = share.size == len(share.slots) == len(gradients.slots)
         if is_whole and _optimizers.is_fused(optimizer):
             # A fused optimiser divides as it goes, which saves a pass over the gradients.
             self._norm = _internals.norm_of_all(grads)
             if gradients.clip_norm:
-                divisor = self._divisor(self._norm, getattr(optimizer, "grad_scale", None))
-                _optimizers.set_for_step(optimizer, "grad_scale", divisor)
+                self._clip_in_kernel(optimizer, self._norm, last.scale if last else None)
         else:
             self._norm = self._unscaled_norm(optimizer)
             if gradients.clip_norm:
-                _internals.divide_all(grads, self._divisor(self._norm, None))
+                _internals.divide_all(grads, self._divisor(self._norm))
+
+    def _clip_in_kernel(
+        self, optimizer: Optimizer, norm: torch.Tensor, scale: _optimizers.LossScale | None
+    ) -> None:
+        """One launch divides the norm, tests it, and copies the loss scale."""
+        ratio, self._probe, copy = _internals.add_quotients(
+            (self._zero, norm, self._clip_norm),
+            (self._one, norm, self._infinity),
+            (scale.value if scale else self._zero, self._zero, self._one),
+        )
+        if scale:
+            scale.keep(copy)
+        left_in = getattr(optimizer, "grad_scale", None)
+        divisor = ratio.clamp_(min=1) if left_in is None else ratio.maximum(left_in)
+        _optimizers.set_for_step(optimizer, "grad_scale", divisor)
 
     def _unscaled_norm(self, optimizer: Optimizer) -> torch.Tensor:
         """Between the steps of several optimisers, only some gradients have been unscaled."""
@@ -480,7 +550,6 @@ class Update:
         ]
         return norms[0] if len(norms) == 1 else _internals.norm_of_all(norms)
 
-    def _divisor(self, norm: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
-        """What takes this loss scale out of gradients that have this norm, and clips them."""
-        divisor = norm / self.gradients.clip_norm
-        return divisor.clamp_(min=1) if scale is None else torch.maximum(divisor, scale)
+    def _divisor(self, norm: torch.Tensor) -> torch.Tensor:
+        """What clips gradients that have this norm."""
+        return (norm / self.gradients.clip_norm).clamp_(min=1)

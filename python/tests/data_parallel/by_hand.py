@@ -134,17 +134,113 @@ def case_an_update_by_hand_is_clipped_beside_an_optimiser() -> None:
     assert_close(weights(model), weights(twin))
 
 
-def case_updates_by_hand_in_place_of_an_optimisers_are_refused() -> None:
-    for steps in (0, 1):
+UPDATES = [
+    each(lambda p: p.sub_(0.05 * p.grad)),
+    each(lambda p: p.data.add_(p.grad.data, alpha=-0.05)),
+    each(lambda p: setattr(p, "data", p.data - p.grad / 20)),
+    lambda m: torch._foreach_add_([*m.parameters()], torch._foreach_mul(gradients(m), -0.05)),
+]
+
+
+def update_with_momentum(module: nn.Module) -> None:
+    for parameter in module.parameters():
+        velocity = vars(parameter).setdefault("velocity", torch.zeros_like(parameter))
+        parameter.data.sub_(velocity.mul_(0.5).add_(parameter.grad), alpha=0.05)
+
+
+def case_an_update_by_hand_in_place_of_an_optimisers_is_clipped() -> None:
+    """S is the optimiser's step, H an update by hand, and M one with momentum."""
+    for update, script in itertools.product(UPDATES, ("HHM", "SSHMMSH")):
+        model, twin = wrap(mlp(), clip_norm=0.5), mlp()
+        optimizers = sgd(model, fused=True), sgd(twin)
+        for number, letter in enumerate(script):
+            loss_of(model, number).backward()
+            backward_alone(twin, number)
+            assert nn.utils.clip_grad_norm_(twin.parameters(), 0.5) > 0.5
+            for module, optimizer in zip((model, twin), optimizers, strict=True):
+                if letter == "S":
+                    optimizer.step()
+                else:
+                    with torch.no_grad():
+                        (update if letter == "H" else update_with_momentum)(module)
+                module.zero_grad(set_to_none=number % 2 == 0)
+            assert_close(weights(model), weights(twin))
+
+
+def case_a_first_update_by_hand_that_cannot_be_clipped_is_refused() -> None:
+    by_a_number = each(lambda p: p.data.sub_(p.grad / p.grad.norm().item()))
+    for update, skips in ((update_with_momentum, False), (by_a_number, False), (UPDATES[1], True)):
         model = wrap(mlp(), clip_norm=0.5)
         optimizer = sgd(model)
-        for number in range(steps + 2):
-            optimizer.zero_grad()
-            loss_of(model, number).backward()
-            optimizer.step() if number < steps else update_by_hand(model.parameters())
-        gradsync.Group().barrier()
-        with raises("being updated by hand"):
-            loss_of(model, 0).backward()
+        loss_of(model, 0).backward()
+        optimizer.step()
+        before = weights(model)
+        if skips and RANK == 0:
+            model.skip()
+        loss_of(model, 1).backward()
+        with raises("about to be updated by hand", gradsync.Refused):
+            update(model)
+        assert_close(weights(model), before, rtol=0, atol=0)
+
+
+def case_one_operation_takes_the_gradients_of_two_wrappers() -> None:
+    """Each has its own norm, so what was computed from both cannot be clipped afterwards."""
+    models = nn.ModuleList(wrap(mlp(), clip_norm=0.5) for _ in range(2))
+    optimizer = sgd(models)
+    for number, model in enumerate(models):
+        loss_of(model, number).backward()
+    with raises("about to be updated by hand", gradsync.Refused), torch.no_grad():
+        UPDATES[-1](models)
+    assert_close(weights(models), 2 * weights(mlp()), rtol=0, atol=0)
+    del optimizer  # it had to be there, and idle
+
+
+def case_one_operation_also_updates_a_tensor_of_no_wrapper() -> None:
+    model, twin = wrap(mlp(), clip_norm=0.5), mlp()
+    optimizer, other = sgd(model), torch.zeros(2, device=DEVICE)
+    loss_of(model, 0).backward()
+    with torch.no_grad():
+        steps = [*gradients(model), torch.ones_like(other)]
+        torch._foreach_add_([*model.parameters(), other], steps, alpha=-0.05)
+    serial_step(twin, sgd(twin), [0], 0.5)
+    assert_close([*weights(model), other], [*weights(twin), torch.full_like(other, -0.05)])
+    del optimizer
+
+
+def case_updates_by_hand_outside_pytorch_are_refused() -> None:
+    model = wrap(mlp(), clip_norm=0.5)
+    optimizer = sgd(model)
+    for number in range(2):
+        loss_of(model, number).backward()
+        for parameter in model.parameters():
+            parameter.data.sub_(torch.from_dlpack(parameter.grad), alpha=0.05)
+        optimizer.zero_grad()
+    gradsync.Group().barrier()
+    with raises("being updated by hand"):
+        loss_of(model, 0).backward()
+
+
+def case_a_compiled_step_may_edit_the_gradients() -> None:
+    def step(module: nn.Module, optimizer: Any) -> None:
+        torch._foreach_mul_(gradients(module), 0.5)
+        nn.utils.clip_grad_value_(module.parameters(), 0.3)
+        optimizer.step()
+
+    model, twin = wrap(mlp(), clip_norm=0.5), mlp()
+    optimizer, reference = sgd(model), sgd(twin)
+    compiled = torch.compile(step, backend="aot_eager")
+    for number in range(2):
+        loss_of(model, number).backward()
+        compiled(model.module, optimizer)
+        backward_alone(twin, number)
+        torch._foreach_mul_(gradients(twin), 0.5)
+        nn.utils.clip_grad_value_(twin.parameters(), 0.3)
+        nn.utils.clip_grad_norm_(twin.parameters(), 0.5)
+        reference.step()
+        for module in (model, twin):
+            module.zero_grad()
+    assert_close(weights(model), weights(twin))
+    torch._dynamo.reset()
 
 
 def case_a_sharpness_aware_step_is_no_update_by_hand() -> None:
@@ -153,7 +249,9 @@ def case_a_sharpness_aware_step_is_no_update_by_hand() -> None:
         for number in range(3):
             backward(number)
             before = weights(module)
-            update_by_hand(module.parameters())
+            for parameter in module.parameters():
+                parameter.data.add_(0.05 * parameter.grad)
+            optimizer.zero_grad()
             backward(number)
             for parameter, weight in zip(module.parameters(), before, strict=True):
                 parameter.data.copy_(weight)

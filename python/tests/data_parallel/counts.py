@@ -79,9 +79,7 @@ def case_a_steady_step_waits_and_launches_little() -> None:
                     f"DDP {ddp['host_waits']} and {ddps_work}"
                 )
             assert added["host_waits"] == (0 if fused else 1) and not added["waits_in_backward"]
-            # An older PyTorch takes one more launch for the norm.
-            limit = 17 if clip_norm and torch.__version__ < "2.16" else 16
-            assert work <= limit < ddps_work
+            assert work <= 16 < ddps_work
     dist.destroy_process_group()
 
 

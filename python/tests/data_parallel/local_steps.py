@@ -1,5 +1,6 @@
 """Steps that make no exchange, and ranks whose passes and steps differ."""
 
+import copy
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 from torch.distributed.optim import PostLocalSGDOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
-from torch_support import PEER_BACKEND, RANK, init_process_group, mlp
+from torch_support import PEER_BACKEND, RANK, SIZE, gradients, init_process_group, mlp
 
 import gradsync
 from data_parallel.support import loss_of, serial_step, sgd, weights, wrap
@@ -54,6 +55,28 @@ def case_a_local_step_owes_nothing_to_the_last_exchange() -> None:
             optimizer.step()
     loss_of(twin, 1).backward()
     sgd(twin).step()
+    assert_close(weights(model), weights(twin))
+
+
+def case_an_inner_loop_steps_locally_and_is_taken_back() -> None:
+    model, twin = wrap(mlp()), mlp()
+    outer = sgd(model, fused=True)
+    for number in range(2):
+        before = copy.deepcopy(model.state_dict())
+        with model.no_sync():
+            run(model.module, sgd(model), "BSBS")
+        loss_of(model, number).backward()
+        model.load_state_dict(before)
+        outer.step()
+        outer.zero_grad()
+        tasks = [copy.deepcopy(twin) for _ in range(SIZE)]
+        for rank, task in enumerate(tasks):
+            for each in (0, 0, number):
+                sgd(task).step()
+                task.zero_grad()
+                loss_of(task, each, rank).backward()
+        for parameter, *grads in zip(twin.parameters(), *map(gradients, tasks), strict=True):
+            parameter.data.sub_(sum(grads) / SIZE, alpha=0.05)
     assert_close(weights(model), weights(twin))
 
 

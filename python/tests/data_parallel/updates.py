@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch_support import DEVICE, RANK, gradients, mean_gradients, mlp
 
 import gradsync
+from data_parallel.by_hand import backward_alone
 from data_parallel.support import loss_of, serial_step, sgd, squares, weights, wrap
 
 
@@ -79,6 +80,47 @@ def case_clipping_finds_a_scaler_that_was_not_passed() -> None:
                 serial_step(twin, reference, [number], 0.5)
         assert_close(weights(model), weights(twin))
         assert scaler.get_scale() == 2**15
+
+
+def case_an_overflow_stops_only_its_own_optimiser() -> None:
+    """Clipping zeroes the other's gradients, or spreads a NaN to them. A layer may have none."""
+    for fused, clip_norm, bad, count in itertools.product(
+        (False, True), (0, 0.5), (torch.inf, torch.nan), (1, 2)
+    ):
+        model, twin = wrap(mlp(), measure_norm=True, clip_norm=clip_norm), mlp()
+        scaler = torch.amp.GradScaler(DEVICE.type, init_scale=1, backoff_factor=1 - 1e-9)
+        optimizers, references = (
+            [sgd(part, fused=fused, weight_decay=0.5) for part in (m[2:], m[:2])[:count]]
+            for m in (model.module, twin)
+        )
+        for number, overflows in enumerate((True, False, True)):
+            for module in (model, twin):
+                module.zero_grad()
+            spoilt = model.module[0].bias.sum() * (bad if overflows and RANK else 0)
+            scaler.scale(loss_of(model, number) + spoilt).backward()
+            for optimizer in optimizers:
+                scaler.step(optimizer)
+            scaler.update()
+            backward_alone(twin, number)
+            twin[0].bias.grad += bad if overflows else 0
+            if clip_norm:
+                nn.utils.clip_grad_norm_(twin.parameters(), clip_norm)
+            if twin[2].bias.grad.isfinite().all():
+                for reference in references[: 1 if overflows else 2]:
+                    reference.step()
+        assert_close(weights(model), weights(twin))
+
+
+def case_the_norm_outlasts_a_change_of_the_loss_scale() -> None:
+    model, scaler = wrap(mlp(), clip_norm=0.5), torch.amp.GradScaler(DEVICE.type, growth_interval=1)
+    optimizer = torch.optim.SGD(model.parameters(), 0, fused=True)
+    norm = nn.utils.get_total_norm(mean_gradients(mlp(), squares)).item()
+    for finish in (scaler.step, scaler.step, scaler.unscale_):
+        optimizer.zero_grad()
+        scaler.scale(squares(model, RANK)).backward()
+        finish(optimizer)
+        scaler.update()
+        assert_close(model.result.norm, norm, rtol=1e-5, atol=0)
 
 
 def case_an_overflow_leaves_fused_sgd_no_momentum() -> None:
