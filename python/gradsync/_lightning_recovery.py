@@ -11,6 +11,8 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch import callbacks as stock
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.loops import _TrainingEpochLoop
@@ -18,7 +20,9 @@ from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
 from lightning.pytorch.trainer.connectors.logger_connector import result
 from torchmetrics import Metric
 
+from gradsync.torch._internals import leaves
 from gradsync.torch._job import Job
+from gradsync.torch._own_state import ChangingAttributes
 from gradsync.torch._trainers import Recovery, refuse, refuse_to_start_again
 
 # These swap, prune or unfreeze weights, which a replacement would do again or not at all.
@@ -46,11 +50,12 @@ _OF_CONNECTOR = (
 def refuse_what_cannot_recover(trainer: Any, job: Job) -> None:
     loop = trainer.fit_loop
     combined = loop._combined_loader, loop.epoch_loop.val_loop._combined_loader
-    loaders = [loader for each in combined if each for loader in each.flattened]
+    loaders = [loader for each in combined if each is not None for loader in each.flattened]
     refuse(
         {type(each).__name__: isinstance(each, _CHANGING_THE_MODEL) for each in trainer.callbacks}
         | {
             "automatic_optimization=False": not trainer.lightning_module.automatic_optimization,
+            "reload_dataloaders_every_n_epochs": trainer.reload_dataloaders_every_n_epochs,
             "dataloader_iter": isinstance(loop._data_fetcher, _DataLoaderIterDataFetcher),
             "persistent_workers": any(getattr(each, "persistent_workers", 0) for each in loaders),
             "in_order=False": not all(getattr(each, "in_order", True) for each in loaders),
@@ -99,11 +104,14 @@ class _EpochLoop(_TrainingEpochLoop):
 class _Shares(stock.Callback):
     """It comes first, so no rank is past one of these hooks unless all have reached it."""
 
-    def __init__(self, share: Callable[[], None]) -> None:
+    def __init__(self, share: Callable[[bool], None]) -> None:
         self._call = share
 
     def _share(self, *_: object) -> None:
-        self._call()
+        self._call(True)
+
+    def on_train_batch_end(self, trainer: Any, *_: object) -> None:
+        self._call(trainer._logger_connector.should_update_logs)
 
     on_validation_start = on_validation_epoch_end = on_validation_end = _share
     on_train_epoch_start = on_train_epoch_end = on_train_end = _share
@@ -135,14 +143,22 @@ class Loop:
             for name, each in trainer.lightning_module.named_modules()
             if isinstance(each, Metric)
         }
-        # The callbacks that the loop depends on, so that a replacement must call them again.
-        self._needed = {
-            each.state_key
+        # The callbacks that the loop does not depend on, each with the endings that it implements.
+        self._passive = {
+            each.state_key: {name for name in _ENDINGS if _implements(each, name)}
             for each in self._callbacks
-            if isinstance(each, (*_MONITORS, stock.ProgressBar))
+            if not isinstance(each, (*_MONITORS, stock.ProgressBar))
         }
         self._at_epoch: bytes | None = None
         self._read = self._read_in_last_step = self._read_before_step = 0
+        self._small = list(range(len(self._callbacks)))  # those whose state is
+        owners = (
+            (trainer.lightning_module, LightningModule),
+            (trainer.datamodule, LightningDataModule),
+        )
+        self._attributes = [
+            ChangingAttributes(owner, vars(kind())) for owner, kind in owners if owner is not None
+        ]
         self._has_logged = False
         self._shadows = contextlib.ExitStack()
         others = [config.scheduler for config in trainer.lr_scheduler_configs]
@@ -152,8 +168,10 @@ class Loop:
         self._stock = self._fit.epoch_loop, trainer.profiler
         self._fit.epoch_loop = _EpochLoop(self._fit.epoch_loop, self)
         trainer.profiler = _Profiler(trainer.profiler, self._around)
-        trainer.callbacks = [_Shares(self._share_logs), *self._callbacks]
+        trainer.callbacks = [_Shares(self._share), *self._callbacks]
         if self.recovery.is_entering:
+            for logger in trainer.loggers:
+                self._shadow(logger, "log_metrics", lambda: self.recovery.is_behind)
             self._load_counters()
             # The loop is about to start that epoch.
             for tracker in (self._fit.epoch_progress.total, self._fit.epoch_progress.current):
@@ -186,8 +204,9 @@ class Loop:
         recovery.skip_batches(batches, self._read, self._read_in_last_step)
         fetcher.fetched = fetched
         self._load_counters()
-        for callback, state in zip(self._monitors(), entry["monitors"], strict=True):
-            callback.load_state_dict(state)
+        for index, state in entry["callbacks"].items():
+            if state and self._callbacks[index].state_key not in self._passive:
+                self._callbacks[index].load_state_dict(state)
         self._leave_out_what_is_over()
 
     def begin_batch(self) -> None:
@@ -200,17 +219,21 @@ class Loop:
             self._read_in_last_step = self._read - self._read_before_step
             self._read_before_step = self._read
             recovery.begin_step(self._read == 0, self._at_epoch)
+            for name in (each.too_long for each in self._attributes if each.too_long):
+                recovery.note_gap(f"the list {name}, which is above 1 MiB or cannot be pickled")
         self._read += 1
 
     def after_batch_start(self) -> None:
+        self.recovery.after_first_hooks()
         if self._trainer._logger_connector.should_update_logs:
-            self._share_logs()
+            self._share(logs=True)
 
-    def _share_logs(self) -> None:
+    def _share(self, logs: bool) -> None:
         """Rows count as written once a later collective has been made, so none may be buffered."""
-        self._flush_logs()
+        if logs:
+            self._flush_logs()
         self.recovery.share()
-        self._has_logged = True  # or it is about to
+        self._has_logged |= logs  # or it is about to
 
     def _flush_logs(self) -> None:
         self._has_logged = False
@@ -220,15 +243,15 @@ class Loop:
             elif isinstance(logger, TensorBoardLogger):
                 logger.experiment.flush()
 
-    def _monitors(self) -> list[Any]:
-        return [each for each in self._callbacks if isinstance(each, _MONITORS)]
-
     def progress(self) -> dict[str, Any]:
+        """A callback that is called again needs its state from before, unless that is large."""
+        states = {index: self._callbacks[index].state_dict() for index in self._small}
+        self._small = [index for index, state in states.items() if _is_small(state)]
         return {
             "loops": self._fit.state_dict(),
             "should_stop": self._trainer.should_stop,
             "batches": (self._read, self._read_in_last_step, self._fit._data_fetcher.fetched),
-            "monitors": [each.state_dict() for each in self._monitors()],
+            "callbacks": {index: states[index] for index in self._small},
         }
 
     def _load_counters(self) -> None:
@@ -249,13 +272,17 @@ class Loop:
         if not action.startswith("[Callback]"):
             yield
             return
-        key, _, hook = action.removeprefix("[Callback]").rpartition(".")
-        before = self._effects()
-        yield
+        key, _, name = action.removeprefix("[Callback]").rpartition(".")
+        if key not in self._passive:
+            yield
+            return
+        before, is_own = self._effects(), name in self._passive[key]
+        with self.recovery.watching(action, follows_collective=is_own) as hook:
+            yield
         if self._effects() != before:
-            self._needed.add(key)
+            self._passive.pop(key, None)
         if not self.recovery.is_catching_up:
-            self.recovery.notes.setdefault(key, []).append(hook)
+            self.recovery.notes.setdefault(key, []).append((action, name, hook))
 
     def _effects(self) -> tuple[Any, ...]:
         return self.recovery.position, len(self._trainer._results or ()), self._trainer.should_stop
@@ -263,8 +290,9 @@ class Loop:
     def _leave_out_what_is_over(self) -> None:
         """A callback's hooks come in pairs, so only those up to the last ending are left out."""
         recovery = self.recovery
-        for callback in (each for each in self._callbacks if each.state_key not in self._needed):
-            hooks = list(recovery.notes.get(callback.state_key, ()))
+        for callback in (each for each in self._callbacks if each.state_key in self._passive):
+            noted = recovery.notes.get(callback.state_key, ())
+            hooks = [name for action, name, hook in noted if recovery.is_over(action, hook)]
             while hooks and hooks[-1] not in _ENDINGS:
                 hooks.pop()
             twins = sum(each.state_key == callback.state_key for each in self._callbacks)
@@ -272,8 +300,6 @@ class Loop:
                 if recovery.is_moot or not hook.startswith(_IN_STEP):
                     times = iter(range(hooks.count(hook) // twins))
                     self._shadow(callback, hook, functools.partial(_has_more, times))
-        for logger in self._trainer.loggers:
-            self._shadow(logger, "log_metrics", lambda: recovery.is_behind)
 
     def _shadow(self, owner: Any, name: str, is_over: Callable[[], bool]) -> None:
         method = getattr(owner, name)
@@ -284,29 +310,31 @@ class Loop:
         setattr(owner, name, lambda *given, **named: is_over() or method(*given, **named))
 
     def state_dict(self) -> Any:
-        others = (each for each in self._callbacks if not isinstance(each, _MONITORS))
-        return self._needed, [each.state_dict() for each in others]
+        return self._passive, [each.state_dict() for each in self._callbacks]
 
     def load_state_dict(self, state: Any) -> None:
-        self._needed |= state[0]
-        others = (each for each in self._callbacks if not isinstance(each, _MONITORS))
-        for callback, own in zip(others, state[1], strict=True):
-            if own:
+        self._passive = state[0]
+        for callback, own in zip(self._callbacks, state[1], strict=True):
+            if own and not isinstance(callback, _MONITORS):
                 callback.load_state_dict(own)
 
     # Metrics
 
-    def own_state(self) -> Any:
+    def own_state(self, in_step: bool) -> Any:
+        """What a validation collects is left out, since a replacement collects it again."""
+        attributes = [each.state_dict() for each in self._attributes if in_step]
         logged = {
             key: (_describe(each.meta), _read(each, _fields_of(each)))
             for key, each in self._fit.epoch_loop._results.items()
         }
         metrics = {n: m.metric_state | _read(m, _OF_METRIC) for n, m in self._metrics.items()}
         connector = self._trainer._logger_connector
-        return logged, metrics, _read(connector, _OF_CONNECTOR)
+        return logged, metrics, _read(connector, _OF_CONNECTOR), attributes
 
     def load_own_state(self, state: Any) -> None:
-        (logged, metrics, latest), strategy = state, self._trainer.strategy
+        (logged, metrics, latest, attributes), strategy = state, self._trainer.strategy
+        for owner, own in zip(self._attributes, attributes, strict=False):
+            owner.load_state_dict(own, strategy.root_device)
         vars(self._trainer._logger_connector).update(latest)
         for name, values in metrics.items():
             vars(self._metrics[name]).update(values)
@@ -319,6 +347,14 @@ class Loop:
                 if "value" not in values:
                     results[key].value = self._metrics[meta.metric_attribute]
             vars(results[key]).update(values)
+
+
+def _implements(callback: Any, hook: str) -> bool:
+    return getattr(getattr(callback, hook), "__func__", None) is not getattr(stock.Callback, hook)
+
+
+def _is_small(state: Any) -> bool:
+    return sum(each.numel() for each in leaves(state) if isinstance(each, torch.Tensor)) < 10_000
 
 
 def _has_more(items: Iterator[int]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
 
 from gradsync._lightning_recovery import Loop, keep_logs, refuse_what_cannot_recover
@@ -109,3 +109,6 @@ class Strategy(DDPStrategy):
         loop, self._loop = self._loop, None
         if loop:
             loop.close()
+
+
+Strategy.register_strategies(StrategyRegistry)

@@ -28,7 +28,10 @@ _JOINED = "GRADSYNC_JOINED_AS"
 # A replacement needs these, whatever the job has been through.
 _BEGINNINGS = "on_train_begin", "on_epoch_begin"
 _IN_STEP = "on_step_begin", "on_substep_end", "on_pre_optimizer_step"
+# All ranks make these. A program may log on one alone, and the loop gathers before it logs anyway.
+_ENDINGS = "on_step_end", "on_evaluate", "on_epoch_end", "on_train_end"
 _OF_PROCESS = "is_local_process_zero", "is_world_process_zero", "stateful_callbacks"
+_IN_MEMORY = "the other ranks' memory"  # in place of a checkpoint's path
 _COUNTERS = (
     "_total_loss_scalar",
     "_globalstep_last_logged",
@@ -68,12 +71,17 @@ class _Events(CallbackHandler):
             return control
         if event == "on_optimizer_step":
             loop.after_update()
+        if event in _ENDINGS:
+            recovery.share()
         flags = recovery.once(
             event,
             lambda: dict(vars(call(event, args, state, control, **keywords))),
+            follows_collective=event in (*_ENDINGS, "on_log", "on_save"),
             repeats=event in _IN_STEP and not recovery.is_moot,
         )
         vars(control).update(flags)
+        if event == "on_step_begin":
+            recovery.after_first_hooks()
         if event == "on_pre_optimizer_step":
             recovery.before_update()
         return control
@@ -149,12 +157,13 @@ class _Loop:
         vars(trainer.control).update(entry["control"])
         vars(trainer).update(entry["counters"])
 
-    def own_state(self) -> Any:
-        return self._trainer._tr_loss, self._trainer.current_flos
+    def own_state(self, in_step: bool) -> Any:
+        trainer = self._trainer
+        return trainer._tr_loss, trainer.current_flos, trainer.state.stateful_callbacks
 
     def load_own_state(self, state: Any) -> None:
         self._trainer._tr_loss.copy_(state[0])
-        self._trainer.current_flos = state[1]
+        self._trainer.current_flos, self._trainer.state.stateful_callbacks = state[1:]
 
     def _stateful_callbacks(self) -> list[Any]:
         callbacks = self._trainer.callback_handler.callbacks
@@ -303,6 +312,16 @@ class Trainer(transformers.Trainer):
         is_over = self._loop and self._loop.is_entering  # it is the evaluation before training
         return {} if is_over else super()._evaluate(trial, ignore_keys_for_eval, **keywords)
 
+    def evaluate(self, *arguments: Any, **keywords: Any) -> Any:
+        if not (Job.current and Job.current.is_newcomer):
+            return super().evaluate(*arguments, **keywords)
+        # The job has reported this evaluation, which came before training.
+        callbacks, self.callback_handler.callbacks = self.callback_handler.callbacks, []
+        try:
+            return super().evaluate(*arguments, **keywords)
+        finally:
+            self.callback_handler.callbacks = callbacks
+
     def evaluation_loop(self, *arguments: Any, **keywords: Any) -> Any:
         self._share()
         output = super().evaluation_loop(*arguments, **keywords)
@@ -320,8 +339,5 @@ class Trainer(transformers.Trainer):
             recovery.share()
             return self.state.best_model_checkpoint, self.state.total_flos
 
-        outcome = recovery.once("save", save_on_all_ranks)
+        outcome = recovery.once("save", save_on_all_ranks, follows_collective=True)
         self.state.best_model_checkpoint, self.state.total_flos = outcome
-
-
-_IN_MEMORY = "a snapshot in the other ranks' memory"

@@ -29,6 +29,7 @@ from gradsync.torch._journal import Call, Startup
 _Result = TypeVar("_Result")
 _MIN_WORKERS = "GRADSYNC_MIN_WORKERS"
 _MAX_ATTEMPTS = 32
+_MOST_TIMEOUTS = 4
 # A rank that is told to stop aborts its groups at once, but leaves the job only as it exits.
 _LEAVING_S = 20
 _LENGTH = struct.Struct("q")
@@ -68,7 +69,7 @@ class Job:
         self.needs_every_seat = False
         self.on_one_machine = True
         self._groups: weakref.WeakSet[Group] = weakref.WeakSet()
-        self._capacity = 0
+        self._capacity = self._timeouts = 0
         self._regroup()
         # The other groups would take the variable as their default too.
         self._min_workers = os.environ.pop(_MIN_WORKERS)
@@ -212,7 +213,11 @@ class Job:
             member.disconnect()
         self._groups = weakref.WeakSet()
         for attempts_left in reversed(range(_MAX_ATTEMPTS)):
-            self.group.recover({})  # this raises a failure that cannot be overcome
+            failure = self.group.status()
+            recovery = self.group.recover({})  # this raises a failure that cannot be overcome
+            self._timeouts += failure == "TIMEOUT" and not (recovery.lost or recovery.joined)
+            if self._timeouts == _MOST_TIMEOUTS:
+                self.end(f"the ranks have timed out {self._timeouts} times, and none was lost")
             self._capacity = 0
             try:
                 return self._introduce()

@@ -10,6 +10,7 @@ import torch
 from gradsync import Group
 from gradsync.torch import _communicators, _tensors
 from gradsync.torch._job import Job
+from gradsync.torch._parameters import Members
 from gradsync.torch._recovery import Recoverer
 from gradsync.torch._replica import Replica, overlap_pays
 from gradsync.torch._retries import KeptGradients, RetriedSteps
@@ -87,6 +88,24 @@ class JobReplica(Replica):
             self.backward.overlaps = overlap_pays(group, self._device, self._module)
         self.steps.replace_gradients(gradients)
         self.group, self._is_connected = group, True
+
+    def trainable(self) -> tuple[set[str], set[str]]:
+        """The names of the parameters in the reducer, and of those that now need gradients."""
+        needing = {name for name, each in self._module.named_parameters() if each.requires_grad}
+        return {slot.name for slot in self._slots}, needing
+
+    def make_trainable(self, theirs: tuple[set[str], set[str]]) -> None:
+        """For a replacement, before it connects. A callback may have unfrozen some."""
+        if theirs == self.trainable():
+            return
+        self.backward.unhook()
+        for names in theirs:
+            for name, parameter in self._module.named_parameters():
+                parameter.requires_grad_(name in names)
+            if names is theirs[0]:
+                self.members = Members(self._module, [])
+                self._slots = self.members.slots
+                self.backward.hook(self._slots)
 
     def prepare(self) -> None:
         if not self._job.is_newcomer and self.steps.recover is None:

@@ -1,4 +1,4 @@
-"""State that is particular to a rank: its random generators, and buffers that training changes."""
+"""State that is particular to a rank: generators, and buffers and attributes that change."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import importlib
 import pickle
 import random
 import sys
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from gradsync.torch._broadcasts import bytes_of, is_plain
 from gradsync.torch._holders import Outline, fill
 
 _MOST_WHOLE_NUMBERS = 4096  # a larger buffer of them is a mask or a quantised weight
+_MOST_ELEMENTS = 4096  # of a tensor that is an attribute; a larger one is a batch or a cache
+_MOST_LIST_BYTES = 1 << 20
 
 
 class Generators:
@@ -135,3 +138,69 @@ class ChangingBuffers:
                 buffer.data.copy_(value)
             else:
                 buffer.data = value.to(buffer.device)
+
+
+class ChangingAttributes:
+    """Those of an object's numbers, texts, small tensors and lists that have ever changed."""
+
+    def __init__(self, owner: Any, ignored: Container[str]) -> None:
+        self._owner, self._ignored = owner, ignored
+        self._before = {name: self._sign_of(value) for name, value in self._plain()}
+        self._changing: set[str] = set()
+        self._packed: dict[
+            str, list[tuple[Any, bytes]]
+        ] = {}  # so that a list costs only its growth
+        self._lengths: dict[str, list[int]] = {}  # the latest, of lists that are left out
+        self.too_long = ""  # the name of a list that was left out
+
+    def _plain(self) -> Iterator[tuple[str, Any]]:
+        for name, value in vars(self._owner).items():
+            is_small = isinstance(value, torch.Tensor) and value.numel() <= _MOST_ELEMENTS
+            is_simple = is_small or type(value) in (type(None), bool, int, float, str, list)
+            if is_simple and name not in self._ignored:
+                yield name, value
+
+    @staticmethod
+    def _sign_of(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.tolist()
+        return len(value) if isinstance(value, list) else value
+
+    def _pack_list(self, name: str, items: list[Any]) -> list[bytes] | None:
+        packed = self._packed.setdefault(name, [])
+        if packed and (len(packed) > len(items) or packed[-1][0] is not items[len(packed) - 1]):
+            packed.clear()
+        size = sum(len(blob) for _, blob in packed)
+        for item in items[len(packed) :]:
+            if size > _MOST_LIST_BYTES:
+                break
+            try:
+                packed.append((item, pack(item)))
+            except (pickle.PicklingError, TypeError, AttributeError):  # such as a hook's handle
+                size = _MOST_LIST_BYTES + 1
+                break
+            size += len(packed[-1][1])
+        if size > _MOST_LIST_BYTES:
+            # One that only a validation fills is not needed, since the next fills it again.
+            lengths = self._lengths[name] = [*self._lengths.get(name, [])[-4:], len(items)]
+            self.too_long = name if len(set(lengths)) > 2 else self.too_long
+            return None
+        return [blob for _, blob in packed]
+
+    def state_dict(self) -> tuple[dict[str, Any], bytes]:
+        values, lists, self.too_long = {}, {}, ""
+        for name, value in self._plain():
+            if name in self._changing or self._sign_of(value) != self._before.get(name, self):
+                self._changing.add(name)
+                if isinstance(value, list):
+                    lists[name] = self._pack_list(name, value)
+                else:
+                    values[name] = value
+        return values, pickle.dumps(lists)
+
+    def load_state_dict(self, state: tuple[dict[str, Any], bytes], device: torch.device) -> None:
+        values, lists = state[0], pickle.loads(state[1])
+        vars(self._owner).update(values)
+        for name, blobs in lists.items():
+            vars(self._owner)[name] = [unpack(blob, device) for blob in blobs or ()]
+        self._changing |= {*values, *lists}

@@ -83,6 +83,7 @@ class RetriedSteps(Steps):
         self.recover: Callable[[], None] | None = None
         self.is_moot = False  # the job has made this step's update already
         self._owns: list[_OwnGradients] = []  # for each exchange of a step
+        self.order: list[int] = []  # of the tensors in the planned buckets
         self._completed = 0  # of this step's exchanges
 
     def retry_with(self, recover: Callable[[], None] | None) -> None:
@@ -92,6 +93,7 @@ class RetriedSteps(Steps):
 
     def begin_step(self) -> None:
         self.is_moot = False
+        self.note_order()
         self._keep_from(0)
 
     def _keep_from(self, completed: int) -> None:
@@ -110,10 +112,16 @@ class RetriedSteps(Steps):
         self.forget_last_exchange()
         old.reducer.group.close()
 
-    def order(self) -> list[int]:
-        """Of the tensors in the planned buckets. It is empty before the first exchange."""
-        reducer, count = self.gradients.reducer, len(self.gradients.buckets)
-        return [id for index in range(count) for id in reducer.bucket(index).tensors]
+    def change_gradients(self, make: Callable[[], Gradients]) -> None:
+        super().change_gradients(make)
+        self.order = []
+        self._keep_from(self._completed)
+
+    def note_order(self) -> None:
+        """Comes after a step, since a repetition of the first needs the buckets before that."""
+        if not self.order:
+            reducer, count = self.gradients.reducer, len(self.gradients.buckets)
+            self.order = [id for index in range(count) for id in reducer.bucket(index).tensors]
 
     def _compares_passes(self) -> bool:
         """A trainer's ranks are kept in step otherwise, and a repeated exchange has no passes."""

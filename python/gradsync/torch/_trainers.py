@@ -12,9 +12,12 @@ replacement's step is then moot: it keeps the loop's counters right, and changes
 from __future__ import annotations
 
 import collections
+import contextlib
+import logging
 import pickle
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -31,6 +34,7 @@ from gradsync.torch._own_state import ChangingBuffers, Generators, pack, unpack
 
 _Result = TypeVar("_Result")
 _SHARE = "the ranks' own state"
+_HAS_HOOKED = "the hooks before a forward pass"
 
 
 def refuse(settings: dict[str, Any]) -> None:
@@ -51,14 +55,23 @@ def refuse_to_start_again(how_to_resume: str) -> None:
     )
 
 
+@dataclass
+class Hook:
+    """A callback or a save that this rank has been through."""
+
+    end: int = 0  # the position after it
+    was_begun: bool = False  # every rank is known to have reached it
+    outcome: Any = None
+
+
 class Loop(Protocol):
     """A trainer's state, apart from its model, optimiser, schedulers and loss scaler."""
 
     def progress(self) -> Any:
         """The counters, which are the same on all ranks, as a step begins. It must be quick."""
 
-    def own_state(self) -> Any:
-        """What is particular to this rank."""
+    def own_state(self, in_step: bool) -> Any:
+        """What is particular to this rank. `in_step` holds as a step begins, and at its update."""
 
     def load_own_state(self, state: Any) -> None: ...
 
@@ -68,6 +81,21 @@ class Loop(Protocol):
     def load_state_dict(self, state: Any) -> None: ...
 
 
+class _Settings:
+    """An optimiser's rates and the like, without its state."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        groups = self._optimizer.param_groups
+        return [{k: v for k, v in group.items() if k != "params"} for group in groups]
+
+    def load_state_dict(self, state: list[dict[str, Any]]) -> None:
+        for group, settings in zip(self._optimizer.param_groups, state, strict=True):
+            group.update(settings)
+
+
 class Recovery:
     """Serves one run of a training loop. Every method is collective, unless it says otherwise."""
 
@@ -75,7 +103,7 @@ class Recovery:
         self, job: Job, model: DataParallel, optimizer: Optimizer, others: Sequence[Any], loop: Loop
     ) -> None:
         """`others` are the schedulers and the loss scaler."""
-        self._job, self._loop, self._optimizer, self._others = job, loop, optimizer, others
+        self._job, self._loop, self._others = job, loop, [_Settings(optimizer), *others]
         replica = replica_of(model)
         assert isinstance(replica, JobReplica)
         self._replica = replica
@@ -89,11 +117,12 @@ class Recovery:
             }
         )
         self._device = model.device
-        self._holders = [WholeModule(model.module), optimizer, *others, loop]
+        self._holders = [WholeModule(model.module), optimizer, *self._others, loop]
         self._generators = Generators(model.device)
         self._journal = Journal()
         self._position = 0  # of this rank's next collective
-        self._order: list[int] = []
+        self._drawing: set[str] = set()  # the hooks that have drawn random numbers
+        self._weights: list[tuple[torch.Tensor, torch.Tensor]] = []  # as a replacement got them
         self._times: collections.Counter[Any] = collections.Counter()
         self._shared: list[bytes] = []
         self._to_verify: int | None = None  # the source of a recovery, until a step has begun
@@ -104,6 +133,7 @@ class Recovery:
             self._recover()
             self._steps.is_moot = self._journal.after_update is not None
             job.route = self._answer_alone
+            self._weights = [(each, each.data.to("cpu", copy=True)) for each in model.parameters()]
         job.begin()
         self._buffers = ChangingBuffers(model.module, replica.members.buffers)
 
@@ -137,6 +167,10 @@ class Recovery:
         """For the adapter. They last for a step, and a replacement gets a survivor's."""
         return self._journal.outcomes
 
+    def note_gap(self, cause: str) -> None:
+        """A rank that is lost in this step cannot be replaced."""
+        self._journal.gap = cause
+
     def random_state(self) -> bytes:
         return self._generators.state_dict()
 
@@ -149,7 +183,7 @@ class Recovery:
         """
         journal, seat, job = self._journal, self._job.seat, self._job
         job.route = lambda call: self._answer_alone(call, keeps_own=True)
-        generators, _, at_epoch = pickle.loads(journal.at_epoch[seat])
+        generators, _, at_epoch, _ = pickle.loads(journal.at_epoch[seat])
         if at_epoch:
             self._generators.load_state_dict(at_epoch)
         batches = start(at_epoch)
@@ -160,20 +194,55 @@ class Recovery:
             next(batches)
         job.route = self._answer_alone
 
-    def once(self, name: str, action: Callable[[], _Result], *, repeats: bool = False) -> _Result:
-        """A replacement takes the outcome from a survivor that has completed this action."""
+    def is_over(self, name: str, hook: Hook) -> bool:
+        """Whether a replacement leaves out a hook that a survivor has been through.
+
+        A later collective shows that the lost rank completed it. Without one, that rank may have
+        died inside the hook that came straight after the last collective. Such a hook is cut short
+        and not doubled, unless leaving it out would change the random numbers.
+        """
+        return hook.end < self._journal.end or (hook.was_begun and name not in self._drawing)
+
+    @contextlib.contextmanager
+    def watching(self, name: str, *, follows_collective: bool) -> Iterator[Hook]:
+        """Notes what is_over must know of the hook that runs inside."""
+        hook, before = Hook(), self.random_state() if follows_collective else None
+        yield hook
+        hook.end, hook.was_begun = self._position, follows_collective
+        if before and before != self.random_state():
+            self._drawing.add(name)
+
+    def once(
+        self,
+        name: str,
+        action: Callable[[], _Result],
+        *,
+        follows_collective: bool = False,
+        repeats: bool = False,
+    ) -> _Result:
+        """A replacement takes a survivor's outcome, if the action is over."""
         self._times[name, self._position] += 1
         key = name, self._position, self._times[name, self._position]
-        outcomes = self._journal.outcomes
-        if self.is_catching_up and not repeats and key in outcomes:
-            result: _Result
-            result, end = outcomes[key]
-            while self._position < end:
+        hook = self.notes.get(key) if self.is_catching_up and not repeats else None
+        if hook and self.is_over(name, hook):
+            while self._position < hook.end:
                 self._take_entry()
-            return result
-        result = action()
-        self._journal.outcomes[key] = result, self._position
-        return result
+        else:
+            with self.watching(name, follows_collective=follows_collective) as hook:
+                hook.outcome = action()
+            self.notes[key] = hook
+        outcome: _Result = hook.outcome
+        return outcome
+
+    def after_first_hooks(self) -> None:
+        """Comes before a forward pass. A survivor's weights show what such hooks have done."""
+        if self.notes.get(_HAS_HOOKED):
+            self._undo_hooks()
+        self.notes[_HAS_HOOKED] = self.notes.get(_HAS_HOOKED) or not self.is_catching_up
+
+    def _undo_hooks(self) -> None:
+        for parameter, weights in self._weights:
+            parameter.data.copy_(weights)
 
     # The loop calls these.
 
@@ -185,62 +254,63 @@ class Recovery:
             self._job.route = self._route
         if self.is_entering:
             self.share()
+            self._undo_hooks()
             self.is_entering = False
             return
         if self._position < self._journal.end:
             self.share()
         else:
-            self.share(verifies=True, at_epoch=at_epoch if is_first_of_epoch else None)
+            at_epoch = at_epoch if is_first_of_epoch else None
+            self.share(verifies=True, in_step=True, at_epoch=at_epoch)
             self._to_verify = None
         old, first = self._journal, self._position - 1
         self._journal = Journal(
             first,
             old.entries[first - old.first :],
-            gap="the start of a second training run" if self._is_later_run else "",
+            gap="an earlier run of training behind it" if self._is_later_run else "",
             progress=pack(self._loop.progress()),
             at_epoch=self._shared if is_first_of_epoch else old.at_epoch,
             at_last_step=(old.entries[0].results or []) if old.progress else [],
         )
-        self._order = self._order or self._steps.order()
         self._times.clear()
         self._steps.begin_step()
         self.is_catching_up = False
 
     def before_update(self) -> None:
         """Comes after the step's exchange."""
+        self._weights = []
         self._buffers.find_changes()
-        self.share()
+        self.share(in_step=True)
 
     def after_update(self, outcome: Any = None) -> Any:
         """Comes before the schedulers' step. Returns the `outcome` of the real update."""
-        groups = self._optimizer.param_groups
         if self.is_moot:
             assert self._journal.after_update is not None
-            settings, states, outcome = unpack(self._journal.after_update, self._device)
-            for group, each in zip(groups, settings, strict=True):
-                group.update(each)
+            states, outcome = unpack(self._journal.after_update, self._device)
             for holder, state in zip(self._others, states, strict=True):
                 holder.load_state_dict(state)
             self._steps.is_moot = False
         else:
-            settings = [{k: v for k, v in group.items() if k != "params"} for group in groups]
             states = [holder.state_dict() for holder in self._others]
-            self._journal.after_update = pack((settings, states, outcome))
-            self._order = self._order or self._steps.order()
-        self.share()
+            self._journal.after_update = pack((states, outcome))
+            self._steps.note_order()
         return outcome
 
-    def share(self, *, verifies: bool = False, at_epoch: bytes | None = None) -> None:
+    def share(
+        self, *, verifies: bool = False, in_step: bool = False, at_epoch: bytes | None = None
+    ) -> None:
         """Gives all ranks this one's own state, and so shows that it has come this far."""
         if self._steps.recover is None:
             return
         own = None
         while self._position == self._journal.end:
-            own = own or pack((self._loop.own_state(), self._buffers.state_dict()))
+            own = own or pack((self._loop.own_state(in_step), self._buffers.state_dict()))
             try:
                 if verifies and self._to_verify is not None:
                     self._verify(self._to_verify)
-                blobs = self._job.all_gather(pickle.dumps((self.random_state(), own, at_epoch)))
+                blobs = self._job.all_gather(
+                    pickle.dumps((self.random_state(), own, at_epoch, self._drawing))
+                )
                 self._journal.entries.append(Entry(_SHARE, blobs))
                 self._shared, self._position = blobs, self._position + 1
                 return
@@ -266,8 +336,9 @@ class Recovery:
         if entry.name == _SHARE and entry.results:
             self._shared = entry.results
             if self.is_catching_up:
-                generators, own, _ = pickle.loads(self._shared[self._job.seat])
+                generators, own, _, drawing = pickle.loads(self._shared[self._job.seat])
                 self._generators.load_state_dict(generators)
+                self._drawing |= drawing
                 state, buffers = unpack(own, self._device)
                 self._loop.load_own_state(state)
                 self._buffers.load_state_dict(buffers)
@@ -330,16 +401,20 @@ class Recovery:
         if not merits[source][0]:
             job.end(f"{ALL_LOST}, or a rank was lost before the first step")
         if any(gaps):
-            job.end(f"a rank was lost, and cannot be replaced after {max(gaps)} in the same step")
-        sent = pickle.dumps((journal, self._order)) if group.rank == source else b""
-        theirs, order = pickle.loads(broadcast_blob(group, sent, source))
-        staged = self._fetch(source, loads=not has_state)
+            job.end(f"a rank was lost, and cannot be replaced in a step with {max(gaps)}")
+        about = journal, self._drawing, self._steps.order, self._replica.trainable()
+        sent = pickle.dumps(about) if group.rank == source else b""
+        theirs, drawing, order, trainable = pickle.loads(broadcast_blob(group, sent, source))
+        if not has_state:
+            self._replica.make_trainable(trainable)
+        staged = self._fetch(self._holders, source, loads=not has_state)
         self._replica.connect(order)
         group.barrier()
         self._load(staged)
-        self._order, self._to_verify = order, source
+        self._steps.order, self._to_verify = order, source
         if not has_state:
-            self._journal, self._position = theirs, theirs.first
+            self._journal, self._position, self._drawing = theirs, theirs.first, drawing
+            logging.getLogger("gradsync").warning("gradsync: rank %d has been replaced", job.seat)
             return
         if self._position < theirs.first:
             job.end("a rank has come back after the job had gone on without it")
@@ -347,24 +422,25 @@ class Recovery:
         journal.entries += theirs.entries[self._position - theirs.first :]
         self._steps.resume(repeats=theirs.first == journal.first and theirs.after_update is None)
 
-    def _fetch(self, source: int, loads: bool) -> list[Staged | None]:
+    def _fetch(self, holders: list[Any], source: int, loads: bool) -> list[tuple[Any, Staged]]:
         group, device = self._job.group, self._job.device
-        return [receive(group, device, Outline(each), source, loads) for each in self._holders]
+        staged = ((each, receive(group, device, Outline(each), source, loads)) for each in holders)
+        return [(holder, state) for holder, state in staged if state]
 
-    def _load(self, staged: list[Staged | None]) -> None:
-        for holder, state in zip(self._holders, staged, strict=True):
-            if state:
-                state.load_into(holder, self._device)
+    def _load(self, staged: list[tuple[Any, Staged]]) -> None:
+        for holder, state in staged:
+            state.load_into(holder, self._device)
 
     def _verify(self, source: int) -> None:
-        """A replacement repeats any edit that a hook had made to the weights since the update."""
-        if comparison := self._replica.compare():
-            return
-        staged = self._fetch(source, loads=self.is_catching_up)
+        """A replacement has repeated some hooks, which may have changed what all ranks share."""
+        comparison = self._replica.compare()
+        holders = [*self._others, self._loop] if comparison else self._holders
+        staged = self._fetch(holders, source, loads=self.is_catching_up)
         self._job.group.barrier()
         self._load(staged)
-        warnings.warn(
-            "a hook has changed the weights of a replacement, so it has taken them again, and its "
-            f"metrics of this step may be off: {comparison.difference}",
-            stacklevel=2,
-        )
+        if not comparison and self.is_catching_up:
+            warnings.warn(
+                "this replacement has repeated a hook that changes the weights, so it has taken "
+                f"them again; what it computed in between may be off: {comparison.difference}",
+                stacklevel=2,
+            )

@@ -46,6 +46,21 @@ class _Events(transformers.TrainerCallback):
             setattr(self, f"on_{name}", functools.partial(on, name))
 
 
+class _Meddler(transformers.TrainerCallback):
+    """It edits and unfreezes weights, and draws random numbers."""
+
+    def on_epoch_begin(self, *_: Any, model: Any, **__: Any) -> None:
+        model.lm_head.weight.data.mul_(0.9)
+
+    def on_step_begin(self, args: Any, state: Any, *_: Any, model: Any, **__: Any) -> None:
+        model.lm_head.weight.data.mul_(0.99)
+        if state.global_step == 1:
+            model.transformer.wpe.requires_grad_()
+
+    def on_evaluate(self, args: Any, *_: Any, **__: Any) -> None:
+        torch.rand(3, device=args.device)
+
+
 def _train(
     rank: Rank, *, stock: bool = False, lora: bool = False, resume: Any = None, **settings: Any
 ) -> Any:
@@ -74,6 +89,7 @@ def _train(
             super()._save_rng_state(directory)
 
     skip, twice = settings.pop("skip", None), settings.pop("twice", False)
+    meddles = settings.pop("meddles", False)
     defaults = {
         "max_steps": STEPS,
         "per_device_train_batch_size": 2,
@@ -101,13 +117,18 @@ def _train(
         )
     trainer = Trainer(model, args, _Collator(), rows[:36], rows[36:], callbacks=[_Events(rank)])
     trainer.remove_callback(transformers.PrinterCallback)
+    if meddles:
+        trainer.create_optimizer()
+        model.transformer.wpe.requires_grad_(False)
+        trainer.add_callback(_Meddler)
+        trainer.evaluate()
     output = trainer.train(resume and str(resume))
     history = [_without_times(row) for row in trainer.state.log_history]
     return [each.detach().cpu() for each in model.parameters()], history, output.training_loss
 
 
 def _without_times(row: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in row.items() if not key.endswith(("runtime", "second"))}
+    return {key: value for key, value in row.items() if not key.endswith(("time", "second"))}
 
 
 def _job(losses: Any = (), fails: bool = False, ranks: int = 2, **settings: Any) -> Outcome:
@@ -164,6 +185,7 @@ def case_trainer_survives_a_loss_at_every_place() -> None:
         Loss(0, "prediction_step", 4),
         Loss(1, "epoch_end", 5),
         Loss(0, "log", 6, signal.SIGTERM),
+        Loss(1, "log", 10),
         Loss(0, "saving", 8),
         Loss(1, "step_begin", 9),
         Loss(0, "train_end", 12),
@@ -174,6 +196,14 @@ def case_trainer_survives_a_loss_at_every_place() -> None:
 def case_trainer_survives_between_the_exchanges_of_a_step() -> None:
     losses = [Loss(0, "between", 1), Loss(1, "pre_optimizer_step", 2)]
     _assert_survives(losses, twice=True, gradient_accumulation_steps=1, max_steps=4)
+
+
+def case_trainer_survives_with_callbacks_that_change_the_training() -> None:
+    """The event that was interrupted is made again, since it draws random numbers."""
+    losses = [Loss(0, "forward", 2), Loss(1, "evaluate", 4), Loss(0, "forward", 6)]
+    undisturbed, disturbed = (_job(each, meddles=True, max_steps=7) for each in ((), losses))
+    _assert_close(disturbed, undisturbed, tolerance=0)
+    assert disturbed.events(0) == undisturbed.events(0)
 
 
 def case_trainer_survives_at_random_moments() -> None:

@@ -40,17 +40,25 @@ class _Classifier(lightning.LightningModule):
         layers = nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 3)
         self.network = nn.Sequential(*layers)
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+        self.batches, self.losses = 0, []
 
     def training_step(self, batch: Any, index: int) -> Any:
         self.own.passes("forward", self.global_step)
         logits = self.network(batch[0])
         loss = torch.nn.functional.cross_entropy(logits, batch[1])
+        self.batches += 1
+        loss = loss * (1 + self.batches / 100)
+        self.losses.append(loss.detach())
         self.accuracy(logits, batch[1])
         self.log("loss", loss, on_epoch=True, sync_dist=True)
         self.log("accuracy", self.accuracy, on_step=False, on_epoch=True)
         return (
             None if (self.global_rank, self.trainer.fit_loop.total_batch_idx) == self.skip else loss
         )
+
+    def on_train_epoch_end(self) -> None:
+        self.log("worst", self.all_gather(torch.stack(self.losses)).max())
+        self.losses.clear()
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         self.own.passes("update", self.global_step)
@@ -82,6 +90,31 @@ class _Events(lightning.Callback):
             setattr(self, f"on_{name}", functools.partial(on, name))
 
 
+class _Decay(lightning.Callback):
+    """It has state, logs, and changes the training."""
+
+    calls = 0
+
+    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
+        self.calls += 1
+        trainer.optimizers[0].param_groups[0]["weight_decay"] = self.calls / 100
+        module.log("calls", float(self.calls))
+
+    def state_dict(self) -> Any:
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state: Any) -> None:
+        self.calls = state["calls"]
+
+
+class _Stream(torch.utils.data.IterableDataset):
+    def __init__(self, samples: Any) -> None:
+        self._samples = samples
+
+    def __iter__(self) -> Any:
+        return iter([self._samples[index] for index in range(24)])
+
+
 class _Stock(lightning.pytorch.strategies.DDPStrategy):
     def _setup_model(self, model: Any) -> Any:
         """Lightning makes DDP on a stream that nothing orders, which gpusim reports as a race."""
@@ -95,6 +128,7 @@ def _fit(
     resume: Any = None,
     skip: Any = None,
     loading: Any = None,
+    streams: bool = False,
     **settings: Any,
 ) -> Any:
     logging.disable(logging.INFO)
@@ -120,11 +154,13 @@ def _fit(
         ModelCheckpoint(monitor="held_out", save_top_k=2),
         EarlyStopping("held_out", patience=9),
     )
-    callbacks = [_Events(rank), LearningRateMonitor("step"), *monitors]
+    callbacks = [_Events(rank), LearningRateMonitor(), _Decay(), *monitors]
     trainer = lightning.Trainer(callbacks=callbacks, **defaults | settings)
     loaders = [
         torch.utils.data.DataLoader(data, 4, shuffle, **loading or {}) for shuffle in (True, False)
     ]
+    if streams:
+        loaders[0] = torch.utils.data.DataLoader(_Stream(data), 4)
     trainer.fit(model, *loaders, ckpt_path=resume)
     return model.state_dict(), {
         name: value.cpu() for name, value in trainer.callback_metrics.items()
@@ -203,6 +239,10 @@ def case_lightning_survives_at_random_moments() -> None:
     on_gpu = {"precision": "16-mixed", "sync_batchnorm": True}
     settings = on_gpu if IS_CUDA else {"loading": {"num_workers": 1}}
     _assert_survives(random_losses("forward", [1, 4, 5, 8], 3, 0.03), ranks=3, **settings)
+
+
+def case_lightning_survives_with_a_stream() -> None:
+    _assert_survives([Loss(0, "forward", 1), Loss(1, "update", 5)], streams=True, max_epochs=2)
 
 
 def case_lightning_refuses_what_cannot_recover() -> None:

@@ -60,7 +60,7 @@ def _sharded(rank: Rank, shape: tuple[int, ...]) -> Any:
     state = model, optimizer, scheduler, cursor
     torch.manual_seed(rank.number)
     step = restore(*state)
-    while step < 10:
+    while step < 14:
         try:
             rank.passes("start", step)
             loss = model(torch.randn(3, 4, device=rank.device)).square().mean()
