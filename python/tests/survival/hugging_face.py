@@ -17,6 +17,7 @@ from survival.jobs import (
     Loss,
     Outcome,
     Rank,
+    assert_close,
     assert_same_events,
     digest,
     random_losses,
@@ -135,10 +136,6 @@ def _job(losses: Any = (), fails: bool = False, ranks: int = 2, **settings: Any)
     return run(functools.partial(_train, **settings), losses, fails=fails, ranks=ranks)
 
 
-def _assert_close(ours: Outcome, theirs: Outcome, tolerance: float = 1e-5) -> None:
-    torch.testing.assert_close(ours.results, theirs.results, atol=tolerance, rtol=tolerance)
-
-
 def _saved(outcome: Outcome) -> Any:
     saved = {}
     for path in sorted((outcome.directory / "run").glob("*/*")):
@@ -153,22 +150,22 @@ def _saved(outcome: Outcome) -> Any:
 
 def _assert_survives(losses: list[Loss], **settings: Any) -> None:
     undisturbed, disturbed = _job(**settings), _job(losses, **settings)
-    _assert_close(disturbed, undisturbed, tolerance=0)
+    assert_close(disturbed, undisturbed, tolerance=0)
     assert _saved(disturbed) == _saved(undisturbed) != {}
     assert_same_events(disturbed, undisturbed, losses)
 
 
 def case_trainer_gives_ddps_results_and_checkpoints() -> None:
     ours, theirs = _job(), _job(stock=True)
-    _assert_close(ours, theirs)
+    assert_close(ours, theirs)
     assert _saved(ours).keys() == _saved(theirs).keys() and ours.events(0) == theirs.events(0)
     ours_resumed = _job(resume=theirs.directory / "run/checkpoint-8")
-    _assert_close(ours_resumed, _job(stock=True, resume=ours.directory / "run/checkpoint-8"))
+    assert_close(ours_resumed, _job(stock=True, resume=ours.directory / "run/checkpoint-8"))
 
 
 def case_trainer_gives_ddps_results_with_lora_and_mixed_precision() -> None:
     settings = {"lora": True, "fp16" if IS_CUDA else "bf16": True, "max_steps": 4}
-    _assert_close(_job(**settings), _job(stock=True, **settings), 1e-3)
+    assert_close(_job(**settings), _job(stock=True, **settings), 1e-3)
 
 
 def case_one_rank_skips_a_step_of_trainer_for_all() -> None:
@@ -202,7 +199,7 @@ def case_trainer_survives_with_callbacks_that_change_the_training() -> None:
     """The event that was interrupted is made again, since it draws random numbers."""
     losses = [Loss(0, "forward", 2), Loss(1, "evaluate", 4), Loss(0, "forward", 6)]
     undisturbed, disturbed = (_job(each, meddles=True, max_steps=7) for each in ((), losses))
-    _assert_close(disturbed, undisturbed, tolerance=0)
+    assert_close(disturbed, undisturbed, tolerance=0)
     assert disturbed.events(0) == undisturbed.events(0)
 
 

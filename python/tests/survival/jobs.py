@@ -103,6 +103,10 @@ class Outcome:
         return events
 
 
+def assert_close(ours: Outcome, theirs: Outcome, tolerance: float = 1e-5) -> None:
+    torch.testing.assert_close(ours.results, theirs.results, atol=tolerance, rtol=tolerance)
+
+
 def assert_same_events(disturbed: Outcome, undisturbed: Outcome, losses: list[Loss]) -> None:
     for rank in range(len(undisturbed.results)):
         made, wanted = disturbed.events(rank), undisturbed.events(rank)

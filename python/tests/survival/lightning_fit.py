@@ -20,6 +20,7 @@ from survival.jobs import (
     Loss,
     Outcome,
     Rank,
+    assert_close,
     assert_same_events,
     digest,
     random_losses,
@@ -171,10 +172,6 @@ def _job(losses: Any = (), fails: bool = False, ranks: int = 2, **settings: Any)
     return run(functools.partial(_fit, **settings), losses, fails=fails, ranks=ranks)
 
 
-def _assert_close(ours: Outcome, theirs: Outcome, tolerance: float = 1e-5) -> None:
-    torch.testing.assert_close(ours.results, theirs.results, atol=tolerance, rtol=tolerance)
-
-
 def _checkpoints(outcome: Outcome) -> list[Any]:
     return sorted(outcome.directory.glob("**/*.ckpt"))
 
@@ -193,7 +190,7 @@ def _rows(outcome: Outcome) -> list[Any]:
 
 def _assert_survives(losses: list[Loss], **settings: Any) -> None:
     undisturbed, disturbed = _job(**settings), _job(losses, **settings)
-    _assert_close(disturbed, undisturbed, tolerance=0)
+    assert_close(disturbed, undisturbed, tolerance=0)
     assert _saved(disturbed) == _saved(undisturbed) != {}
     assert_same_events(disturbed, undisturbed, losses)
     made, wanted = _rows(disturbed), _rows(undisturbed)
@@ -204,11 +201,11 @@ def _assert_survives(losses: list[Loss], **settings: Any) -> None:
 
 def case_lightning_gives_ddps_results_and_checkpoints() -> None:
     ours, theirs = _job(max_epochs=2), _job(stock=True, max_epochs=2)
-    _assert_close(ours, theirs)
+    assert_close(ours, theirs)
     assert _saved(ours).keys() == _saved(theirs).keys() and ours.events(0) == theirs.events(0)
     settings = {"max_epochs": 3, "precision": "16-mixed" if IS_CUDA else "bf16-mixed"}
     ours_resumed = _job(resume=_checkpoints(theirs)[-1], **settings)
-    _assert_close(ours_resumed, _job(stock=True, resume=_checkpoints(ours)[-1], **settings), 1e-3)
+    assert_close(ours_resumed, _job(stock=True, resume=_checkpoints(ours)[-1], **settings), 1e-3)
 
 
 def case_a_training_step_that_returns_none_skips_for_all() -> None:
