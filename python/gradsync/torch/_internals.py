@@ -50,7 +50,7 @@ def profiled(name: str, start: Callable[[], Any]) -> Any:
         return start()
     with torch.profiler.record_function(name) as event:
         work = start()
-        event._call_end_callbacks_on_future(work.future)
+        work.profiled = event._call_end_callbacks_on_future(work.future)
     return work
 
 

@@ -59,6 +59,8 @@ class FinishedWork(dist.Work):
 
 
 class HostWork(dist.Work):
+    profiled: Any = None  # a future that is complete once the profiler has this work's event
+
     def __init__(self, lane: HostLane, task: Task, outputs: list[torch.Tensor]) -> None:
         super().__init__()
         self._lane, self._group, self._outputs = lane, lane.group, outputs
@@ -89,6 +91,8 @@ class HostWork(dist.Work):
         _await(self._group, lambda left_s: self._done.wait(min(0.1, left_s)), timeout)
         if self._error:
             raise self._error
+        while self.profiled and not self.profiled.done():
+            time.sleep(1e-4)
         return True
 
     def is_completed(self) -> bool:

@@ -113,7 +113,16 @@ def case_a_wait_with_a_timeout_blocks() -> None:
 
 
 def case_collectives_show_in_the_profiler() -> None:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    complete = torch.futures.Future.set_result
+
+    def complete_late(future: Any, result: Any) -> None:
+        time.sleep(0.05)
+        complete(future, result)
+
+    with (
+        unittest.mock.patch.object(torch.futures.Future, "set_result", complete_late),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
+    ):
         dist.all_reduce(torch.ones(1))
         dist.broadcast(torch.ones(1), 0)
     assert {"gradsync:all_reduce", "gradsync:broadcast"} <= {e.name for e in profile.events()}
