@@ -124,7 +124,9 @@ def case_collectives_show_in_the_profiler() -> None:
         torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
     ):
         dist.all_reduce(torch.ones(1))
-        dist.broadcast(torch.ones(1), 0)
+        work = dist.broadcast(torch.ones(1), 0, async_op=True)
+        work.wait()
+        assert work.get_future().done()  # or its event would end while the profiler stops
     assert {"gradsync:all_reduce", "gradsync:broadcast"} <= {e.name for e in profile.events()}
 
 
