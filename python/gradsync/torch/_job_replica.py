@@ -98,14 +98,17 @@ class JobReplica(Replica):
         """For a replacement, before it connects. A callback may have unfrozen some."""
         if theirs == self.trainable():
             return
+        in_reducer, needing = theirs
         self.backward.unhook()
-        for names in theirs:
-            for name, parameter in self._module.named_parameters():
-                parameter.requires_grad_(name in names)
-            if names is theirs[0]:
-                self.members = Members(self._module, [])
-                self._slots = self.members.slots
-                self.backward.hook(self._slots)
+        self._require_gradients(in_reducer)
+        self.members = Members(self._module, [])
+        self._slots = self.members.slots
+        self.backward.hook(self._slots)
+        self._require_gradients(needing)
+
+    def _require_gradients(self, names: set[str]) -> None:
+        for name, parameter in self._module.named_parameters():
+            parameter.requires_grad_(name in names)
 
     def prepare(self) -> None:
         if not self._job.is_newcomer and self.steps.recover is None:

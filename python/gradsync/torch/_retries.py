@@ -99,7 +99,8 @@ class RetriedSteps(Steps):
     def _keep_from(self, completed: int) -> None:
         self._completed, self.gradients.own = completed, None
         if self.recover:
-            self._owns += [_OwnGradients()] * (completed == len(self._owns))
+            if completed == len(self._owns):
+                self._owns.append(_OwnGradients())
             self.gradients.own = self._owns[completed]
             self.gradients.own.kept.clear()
 
