@@ -1,6 +1,6 @@
 /* Deciding who is in a job whose ranks may die and be replaced. There is no server: every process
- * runs an agent, and the members of each generation vote on those of the next. docs/recovery.md
- * describes the protocol, and tests/membership/protocol.pml is its model. */
+ * runs an agent, and the members of each generation vote on those of the next.
+ * docs/architecture.md describes the protocol, and tests/membership/protocol.pml is its model. */
 #ifndef GRADSYNC_MEMBERSHIP_MEMBERSHIP_H
 #define GRADSYNC_MEMBERSHIP_MEMBERSHIP_H
 

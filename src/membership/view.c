@@ -64,7 +64,7 @@ static gs_quorum quorum_of_machines(const gs_view *view, const gs_view *ready) {
 /* The ready members must outnumber all who might form another side. A member on the machine of a
  * ready one cannot, since it will be fenced; but a few ranks are not to throw out many that are
  * merely stopped. Two equal sides cannot each have heard of a death on the other, so a confirmed
- * death breaks a tie. docs/recovery.md has the argument. */
+ * death breaks a tie. docs/architecture.md has the argument. */
 gs_quorum gs_view_quorum(const gs_view *view, const gs_presence *presence, const gs_view *ready,
                          bool has_witness) {
     int elsewhere = 0, stopped = 0;
