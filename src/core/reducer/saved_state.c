@@ -8,14 +8,15 @@
 
 enum {
     PLAIN_VERSION = 1,
-    DILOCO_VERSION =
-        2,            /* only DiLoCo needs it, so that older libraries can read all other states */
+    /* Only DiLoCo needs it, so that older libraries can read all other states. */
+    DILOCO_VERSION = 2,
     HOLDS_SHARDS = 2, /* in holds_updates, in place of 1 */
-    WEIGHTED = 1,
-    SKIP = 2,
-    HOLDING = 4,
-    STEP_WEIGHTED = 8,
-    HAS_OUTER_WEIGHTS = 16
+    /* The flags: */
+    WEIGHTED = 1,          /* `weight` was given */
+    SKIP = 2,              /* a skip is pending */
+    HOLDING = 4,           /* updates are held */
+    STEP_WEIGHTED = 8,     /* `step_weight` was given */
+    HAS_OUTER_WEIGHTS = 16 /* they have been set; only in DiLoCo's version */
 };
 
 static const char magic[8] = {'G', 'R', 'A', 'D', 'S', 'Y', 'N', 'C'};
@@ -23,11 +24,18 @@ static const char magic[8] = {'G', 'R', 'A', 'D', 'S', 'Y', 'N', 'C'};
 typedef struct header {
     char magic[8];
     uint32_t version, flags;
-    uint64_t length;
+    uint64_t length; /* of the whole state, with its checksum */
     uint32_t rank, ranks;
     uint64_t num_tensors;
+    /* tensors_crc covers each tensor's name with its NUL, and then three u64: its count, its
+     * gradsync_dtype, and its rows if it goes at low rank or else 0. holds_updates is 1 with
+     * hold_updates, and low_rank is 0 on other wires. choice is for the next step: 0 follows
+     * sync_every, 1 is set_exchange(false), and 2 is set_exchange(true). */
     uint32_t tensors_crc, holds_updates, low_rank, choice;
+    /* As in gradsync_state and gradsync_stats. */
     uint64_t current_step, last_sync_step, exchanges, payload_bytes;
+    /* weight is this rank's, in finished steps since the last exchange. step_weight has already
+     * been added for the next step. */
     double loss_scale, weight, step_weight;
 } header;
 

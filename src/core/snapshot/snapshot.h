@@ -1,9 +1,13 @@
-/* Snapshots: training state that is kept in the ranks' host memory. docs/snapshots.md describes the
- * protocol.
+/* Snapshots: training state that is kept in the ranks' host memory.
  *
  * A rank's *part* of a snapshot is its copy of the unsharded tensors, followed by its shards. With
  * min_workers another rank keeps a *copy* of those shards. Whoever needs bytes fetches them from
- * the server of a rank that has them. */
+ * the server of a rank that has them, in pieces with a CRC-32, and fetches a damaged piece again.
+ *
+ * A connection proves a key that is new in each generation. A take's id is derived from that key,
+ * and every request names it, so takes are never mixed. After a recovery the ranks choose the
+ * latest snapshot of which they have every shard, and prefer one that no rank knows to lack a copy.
+ * They cut it anew into their other slot, so the old one stays until the new one is whole. */
 #ifndef GRADSYNC_CORE_SNAPSHOT_SNAPSHOT_H
 #define GRADSYNC_CORE_SNAPSHOT_SNAPSHOT_H
 
