@@ -5,6 +5,7 @@ project(gradsync VERSION 0.2.0 LANGUAGES C
 option(GRADSYNC_CUDA "Build the NCCL backend if the CUDA toolkit and NCCL are found" ON)
 option(GRADSYNC_DEVELOPER "Build gpusim, the examples, benchmarks and tests" ${PROJECT_IS_TOP_LEVEL})
 option(GRADSYNC_WERROR "Treat compiler warnings as errors" OFF)
+option(GRADSYNC_PORTABLE "For scripts/wheel, which brings a module for each major CUDA version" OFF)
 set(GRADSYNC_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

@@ -4,7 +4,7 @@ MAKEFLAGS += --no-print-directory
 .PHONY: all demo demo-recovery \
         test test-slow test-package test-launchers test-libtorch test-nccl gpu-check \
         deps peers slow-links bench-scale install package lint format coverage abi-check \
-        abi-baseline test-safetensors test-python clean help
+        abi-baseline test-safetensors test-python wheel test-wheel clean help
 
 all: ## Build everything into build/
 	@scripts/build
@@ -33,6 +33,9 @@ test-libtorch: ## Compare the LibTorch adapter with DDP (needs PyTorch)
 test-python: ## Test the Python package, on the CPU and on gpusim (fetches PyTorch and distilgpt2)
 	@scripts/test-python
 
+test-wheel: wheel ## Install that wheel, and use it with CUDA 12's libraries, 13's and neither
+	@scripts/test-wheel
+
 test-nccl: ## Run the suite as the oldest NCCL, and load NVIDIA's own (downloads 900 MB)
 	@scripts/test -L nccl
 
@@ -60,6 +63,9 @@ install: ## Install into PREFIX (default /usr/local)
 package: ## Make a .deb and a .tar.gz in build/
 	@scripts/build package
 
+wheel: ## Make one manylinux wheel in dist/, for CUDA 12 and 13 (needs micromamba)
+	@scripts/wheel
+
 lint: ## Check formatting, C, shell and Python
 	@scripts/lint
 
@@ -76,7 +82,7 @@ abi-baseline: ## Record compatible additions in the ABI baseline
 	@scripts/abi refresh
 
 clean: ## Remove the build directories
-	rm -rf build build-*/
+	rm -rf build build-*/ dist
 
 help: ## Show this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile

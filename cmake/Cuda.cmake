@@ -38,9 +38,11 @@ set(GRADSYNC_HAS_CUDA ON)
 add_library(gradsync_nvidia_headers INTERFACE)
 target_include_directories(gradsync_nvidia_headers SYSTEM INTERFACE
                            ${NCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS} ${CUBLAS_INCLUDE_DIR})
-cmake_path(GET CUDA_cudart_LIBRARY PARENT_PATH cudart_directory)
-cmake_path(GET NCCL_LIBRARY PARENT_PATH nccl_directory)
-cmake_path(GET CUBLAS_LIBRARY PARENT_PATH cublas_directory)
+if(NOT GRADSYNC_PORTABLE) # on another machine, anybody might own these directories
+  cmake_path(GET CUDA_cudart_LIBRARY PARENT_PATH cudart_directory)
+  cmake_path(GET NCCL_LIBRARY PARENT_PATH nccl_directory)
+  cmake_path(GET CUBLAS_LIBRARY PARENT_PATH cublas_directory)
+endif()
 string(REGEX REPLACE "(.+)\\.(.+)\\.(.+)" "\\1 * 10000 + \\2 * 100 + \\3" code
        ${GRADSYNC_OLDEST_NCCL})
 math(EXPR GRADSYNC_OLDEST_NCCL_CODE ${code})

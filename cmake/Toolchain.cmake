@@ -6,6 +6,12 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 add_compile_definitions(_GNU_SOURCE)
+# The headers that go with glibc 2.28 are older than this call, which the running kernel may have.
+include(CheckSymbolExists)
+check_symbol_exists(SYS_pidfd_open sys/syscall.h HAVE_SYS_PIDFD_OPEN)
+if(NOT HAVE_SYS_PIDFD_OPEN)
+  add_compile_definitions(SYS_pidfd_open=434)
+endif()
 # Fused multiply-adds would make results depend on the compiler and the processor.
 set(c_flags -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wformat=2
             -ffp-contract=off)

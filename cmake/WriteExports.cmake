@@ -16,7 +16,7 @@ file(WRITE ${DIRECTORY}/exports.map "${exports}")
 
 file(STRINGS ${SYMBOLS} functions REGEX "^gs_")
 if(NOT HAS_CUDA)
-  list(REMOVE_ITEM functions gs_captures_may_register)
+  list(REMOVE_ITEM functions gs_captures_may_register gs_cuda_runtime)
 endif()
 set(aliases "")
 set(imports "")

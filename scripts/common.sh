@@ -23,6 +23,18 @@ need() {
     have "$1" || fail "$1 is missing; on Debian and Ubuntu it is in the package ${2:-$1}"
 }
 
+# usage: python_tools NAME [REQUIREMENT...]
+# Prints the directory of programs of an environment in .cache/, which it installs if need be.
+python_tools() {
+    local environment=$PWD/.cache/$1-tools
+    if [[ ! -e $environment/installed || $(<"$environment/installed") != "${*:2}" ]]; then
+        "$PYTHON" -m venv --clear "$environment" || return
+        (($# == 1)) || "$environment/bin/pip" install --quiet "${@:2}" >&2 || return
+        echo "${*:2}" >"$environment/installed"
+    fi
+    echo "$environment/bin"
+}
+
 # The real GPUs that CUDA programs will see, one a line.
 visible_gpus() {
     nvidia-smi -L 2>/dev/null | grep '^GPU ' >/dev/null || return 0

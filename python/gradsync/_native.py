@@ -19,6 +19,8 @@ from ctypes import (
 )
 from typing import Any
 
+from gradsync import _nvidia
+
 # Each name is an enumerator in lower case, without its prefix.
 DTYPES = {"f32": 0, "f16": 1, "bf16": 2, "f64": 3, "i32": 4, "i64": 5, "u8": 6}
 OPS = {"average": 0, "sum": 1, "min": 2, "max": 3}
@@ -257,7 +259,8 @@ SIGNATURES: dict[str, list[Any]] = {
     "group_recover": [Status, Handle, POINTER(Tensor), c_size_t, Stream, POINTER(Recovery)],
 }
 
-# This needs only libc. NVIDIA's libraries wait for the first CUDA group, so PyTorch's copies win.
+_nvidia.announce_directories()
+# This needs only libc. NVIDIA's libraries wait for the first CUDA group.
 library = ctypes.CDLL(os.path.join(os.path.dirname(__file__), "lib", "libgradsync.so.0"))
 for _name, (_result, *_arguments) in SIGNATURES.items():
     _function = getattr(library, f"gradsync_{_name}")

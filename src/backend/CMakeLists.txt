@@ -10,5 +10,4 @@ set_source_files_properties(graph_registration.c TARGET_DIRECTORY gradsync_inter
   COMPILE_DEFINITIONS $<TARGET_PROPERTY:gradsync_nvidia_headers,INTERFACE_COMPILE_DEFINITIONS>)
 target_sources(gradsync PRIVATE with_cuda.c)
 target_link_libraries(gradsync PRIVATE gradsync_nvidia_headers)
-target_compile_definitions(gradsync PRIVATE
-                           GRADSYNC_CUDA_MODULE="$<TARGET_FILE_NAME:gradsync_cuda>")
+target_compile_definitions(gradsync PRIVATE GRADSYNC_PORTABLE=$<BOOL:${GRADSYNC_PORTABLE}>)

@@ -311,6 +311,8 @@ extern const gs_backend_ops gs_host_backend;
 typedef struct gs_cuda_module {
     const gs_backend_ops *ops;
     int (*device_count)(void);
+    /* For the command, since the struct that holds the name differs between major versions. */
+    bool (*device_name)(int device, char *name, size_t capacity);
     /* Checks that there are enough devices, before the rank joins its group. */
     gradsync_status (*probe)(int needed_devices);
     /* These two take a communicator of the program's own. */

@@ -8,10 +8,11 @@
 /* The module's only exported symbol. */
 extern const gs_cuda_module gradsync_cuda_module;
 
+/* The runtime that the module uses. Until the module is loaded, the one that would be tried first.
+ */
+const gs_library *gs_cuda_runtime(void);
+
 /* The build's definitions say where it found NVIDIA's libraries. */
-static const gs_library gs_cudart_library = {"the CUDA runtime",
-                                             "libcudart.so." GS_TEXT(GRADSYNC_CUDA_MAJOR),
-                                             GRADSYNC_CUDART_DIRECTORY, GRADSYNC_ERR_CUDA, NULL};
 static const gs_library gs_cublas_library = {"cuBLAS, which WIRE_LOW_RANK needs,",
                                              "libcublas.so." GS_TEXT(GRADSYNC_CUDA_MAJOR),
                                              GRADSYNC_CUBLAS_DIRECTORY, GRADSYNC_ERR_CUDA, NULL};

@@ -1,6 +1,8 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 list(FILTER sources EXCLUDE REGEX "/trace_[a-z]+\\.c$")
 target_sources(gradsync_internal PRIVATE ${sources})
+set_source_files_properties(library.c TARGET_DIRECTORY gradsync_internal PROPERTIES
+                            COMPILE_DEFINITIONS GRADSYNC_IN_PYTHON=$<BOOL:${SKBUILD}>)
 
 if(GRADSYNC_HAS_CUDA)
   find_path(NVTX_INCLUDE_DIR nvtx3/nvToolsExtCudaRt.h HINTS ${CUDAToolkit_INCLUDE_DIRS})

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 /* Lazy, as the loader is for a linked library. */
 static const int open_flags = RTLD_LAZY | RTLD_GLOBAL;
@@ -17,25 +18,71 @@ bool gs_library_find_loaded(const gs_library *library, void **handle) {
     return *handle;
 }
 
-gradsync_status gs_library_open(const gs_library *library, void **handle) {
-    if (library->marker && dlsym(RTLD_DEFAULT, library->marker)) {
-        *handle = RTLD_DEFAULT;
-        return GRADSYNC_OK;
+/* Searches a list of directories with colons between them, which may be NULL. */
+static bool find_in(const char *directories, const gs_library *library, char path[PATH_MAX]) {
+    while (directories && *directories) {
+        int length = (int)strcspn(directories, ":");
+        if (length > 0 &&
+            snprintf(path, PATH_MAX, "%.*s/%s", length, directories, library->soname) < PATH_MAX &&
+            access(path, F_OK) == 0)
+            return true;
+        directories += length + (directories[length] == ':');
     }
+    return false;
+}
+
+/* python/gradsync/_nvidia.py sets the variable. Other builds ignore it, since a C program that
+ * Python's `gradsync run` starts inherits it. */
+static bool find_in_python(const gs_library *library, char path[PATH_MAX]) {
+    return GRADSYNC_IN_PYTHON && find_in(secure_getenv("GRADSYNC_PYTHON_LIBRARIES"), library, path);
+}
+
+static bool find_by_users_choice(const gs_library *library, char path[PATH_MAX]) {
+    return find_in(secure_getenv("LD_LIBRARY_PATH"), library, path);
+}
+
+int gs_library_preference(const gs_library *library) {
+    void *handle;
+    char path[PATH_MAX];
+    return 4 * gs_library_find_loaded(library, &handle) + 2 * find_in_python(library, path) +
+           find_by_users_choice(library, path);
+}
+
+static gradsync_status open_from_system(const gs_library *library, void **handle) {
     /* By its soname, the loader returns a loaded copy before it searches. */
     *handle = dlopen(library->soname, open_flags);
     if (*handle)
         return GRADSYNC_OK;
-    char on_path[512], path[PATH_MAX];
+    char on_path[512], from_build[1024] = "", path[PATH_MAX];
     snprintf(on_path, sizeof on_path, "%s", dlerror());
-    snprintf(path, sizeof path, "%s/%s", library->build_directory, library->soname);
+    if (*library->build_directory) {
+        snprintf(path, sizeof path, "%s/%s", library->build_directory, library->soname);
+        *handle = dlopen(path, open_flags);
+        if (*handle)
+            return GRADSYNC_OK;
+        snprintf(from_build, sizeof from_build, ", nor from %s, where the build found it (%s)",
+                 library->build_directory, dlerror());
+    }
+    return gs_error(library->failure,
+                    "%s could not be loaded from the loader's path (%s)%s; install %s, or add its "
+                    "directory to LD_LIBRARY_PATH",
+                    library->title, on_path, from_build, library->soname);
+}
+
+gradsync_status gs_library_open(const gs_library *library, void **handle) {
+    bool is_loaded = gs_library_find_loaded(library, handle);
+    if (is_loaded && *handle == RTLD_DEFAULT)
+        return GRADSYNC_OK;
+    char pythons[PATH_MAX], users[PATH_MAX];
+    if (is_loaded || !find_in_python(library, pythons))
+        return open_from_system(library, handle);
+    /* A PyTorch that is imported later gets whichever copy is loaded, so the system's won't do. */
+    const char *path = find_by_users_choice(library, users) ? users : pythons;
     *handle = dlopen(path, open_flags);
     if (*handle)
         return GRADSYNC_OK;
-    return gs_error(library->failure,
-                    "%s could not be loaded from the loader's path (%s), nor from %s, where the "
-                    "build found it (%s); install %s, or add its directory to LD_LIBRARY_PATH",
-                    library->title, on_path, library->build_directory, dlerror(), library->soname);
+    return gs_error(library->failure, "%s could not be loaded from %s (%s)", library->title, path,
+                    dlerror());
 }
 
 static gradsync_status refuse_lacking(const gs_library *library, void *handle, const char *name) {

@@ -22,16 +22,20 @@ typedef struct gs_symbol {
 
 typedef struct gs_library {
     const char *title, *soname;
-    const char *build_directory; /* where the build found the library */
+    const char *build_directory; /* where the build found the library, or empty */
     gradsync_status failure;     /* returned if the library cannot be used */
     /* Set for a library that a process may hold only once. Whatever defines this function counts as
      * the library, be it the program itself or a preloaded file of another name. */
     const char *marker;
 } gs_library;
 
-/* Prefers a copy that the process has loaded, then the loader's path, then the build's directory.
- * The library's symbols become global, as if the program had been linked against it. */
+/* Prefers a copy that the process has loaded, then LD_LIBRARY_PATH, the Python environment, the
+ * rest of the loader's path, and the build's directory. The library's symbols become global, as if
+ * the program had been linked against it. */
 gradsync_status gs_library_open(const gs_library *library, void **handle);
+/* Of several major versions of a library, the one with the highest number suits this process best.
+ * It is 0 if only the system's directories could hold that version. */
+int gs_library_preference(const gs_library *library);
 /* False if the process has not loaded the library. */
 bool gs_library_find_loaded(const gs_library *library, void **handle);
 gradsync_status gs_library_bind(const gs_library *library, void *handle, const gs_symbol *symbols,

@@ -2,6 +2,7 @@
 
 #include <nvtx3/nvToolsExtCudaRt.h>
 #include <pthread.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -48,7 +49,7 @@ void gs_trace_end(uint64_t started) {
 
 void gs_trace_name_thread(const char *name) {
     pthread_once(&once, create_domain);
-    nvtxNameOsThreadA((uint32_t)gettid(), name);
+    nvtxNameOsThreadA((uint32_t)syscall(SYS_gettid), name);
 }
 
 void gs_trace_name_stream(gradsync_stream stream, const char *name) {

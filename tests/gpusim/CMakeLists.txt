@@ -12,7 +12,7 @@ function(add_stand_in name major version_node exports)
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/gpusim BUILD_RPATH_USE_ORIGIN ON)
   target_include_directories(${target} PRIVATE . ${PROJECT_SOURCE_DIR}/src)
   target_include_directories(${target} SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS}
-                                                      ${NCCL_INCLUDE_DIR})
+                                                      ${NCCL_INCLUDE_DIR} ${CUBLAS_INCLUDE_DIR})
   # Its threads never end, so it must not be unloaded.
   target_link_options(${target} PRIVATE LINKER:--version-script=${script} LINKER:-z,nodelete)
   target_link_libraries(${target} PRIVATE Threads::Threads m)

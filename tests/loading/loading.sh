@@ -144,18 +144,8 @@ test_captures_register_nothing_unless_asked_or_too_late() {
 # ---- With NVIDIA's wheels ------------------------------------------------------------------------
 
 # usage: wheel PACKAGE VERSION
-# Downloads the wheel once, and prints the directory that holds its `nvidia` package.
 wheel() {
-    local directory=$SOURCE/.cache/$1-$2
-    if [[ ! -d $directory ]]; then
-        mkdir -p "$SOURCE/.cache"
-        [[ -d venv ]] || "${PYTHON:-python3}" -m venv venv
-        rm -rf "$directory.partial"
-        venv/bin/pip install --quiet --no-deps --no-compile --target "$directory.partial" \
-            "$1==$2" >&2 || return
-        mv "$directory.partial" "$directory"
-    fi
-    realpath "$directory"
+    "$SOURCE/scripts/nvidia-package" "$@"
 }
 
 # usage: accepts PACKAGE VERSION

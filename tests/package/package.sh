@@ -129,7 +129,7 @@ test_pkg_config() {
     mv prefix .local
     cp consumer/main.c train.c
     # shellcheck disable=SC2016 # the end of a code block
-    sed -n '/^export PKG_CONFIG_PATH=/,/^```/ { /^```/d; p }' "$SOURCE/docs/integrating.md" |
+    sed -n '/^export PKG_CONFIG_PATH=/,/^```/ { /^```/d; p }' "$SOURCE/docs/installing.md" |
         sed "s|/lib/|/$LIBDIR/|" >commands
     HOME=$scratch bash -e commands
     unset LD_LIBRARY_PATH

@@ -20,6 +20,10 @@ if(NOT GRADSYNC_SANITIZE) # clang leaves a sanitizer's symbols undefined
 endif()
 set_target_properties(gradsync_cuda PROPERTIES
   LINKER_LANGUAGE C LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+if(GRADSYNC_PORTABLE)
+  set_target_properties(gradsync_cuda PROPERTIES
+    OUTPUT_NAME gradsync_cuda${CUDAToolkit_VERSION_MAJOR} INSTALL_RPATH $ORIGIN)
+endif()
 
 add_library(gradsync_needs_module INTERFACE)
 add_dependencies(gradsync_needs_module gradsync_cuda)

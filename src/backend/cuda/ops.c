@@ -4,6 +4,7 @@
 #include "backend/cuda_module.h"
 
 #include <cuda_runtime_api.h>
+#include <stdio.h>
 
 /* ---- The table ------------------------------------------------------------------------------- */
 
@@ -264,5 +265,13 @@ static int device_count(void) {
     return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
 }
 
-const gs_cuda_module gradsync_cuda_module = {&table, device_count, gs_device_probe,
-                                             gs_borrowed_describe, gs_borrowed_max};
+static bool device_name(int device, char *name, size_t capacity) {
+    struct cudaDeviceProp properties;
+    if (cudaGetDeviceProperties(&properties, device) != cudaSuccess)
+        return false;
+    snprintf(name, capacity, "%s", properties.name);
+    return true;
+}
+
+const gs_cuda_module gradsync_cuda_module = {
+    &table, device_count, device_name, gs_device_probe, gs_borrowed_describe, gs_borrowed_max};

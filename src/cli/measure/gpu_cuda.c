@@ -10,11 +10,11 @@
 #include <string.h>
 #include <unistd.h>
 
+/* The command may get the runtime of CUDA 12 or 13, so these must be the same in both. */
 #define CUDART_FUNCTIONS(X)                                                                        \
     X(cudaDriverGetVersion)                                                                        \
     X(cudaFree)                                                                                    \
     X(cudaFreeHost)                                                                                \
-    X(cudaGetDeviceProperties)                                                                     \
     X(cudaGetErrorString)                                                                          \
     X(cudaMalloc)                                                                                  \
     X(cudaMallocHost)                                                                              \
@@ -35,8 +35,9 @@ static cudart_table cudart;
 static gradsync_status bind_cudart(void) {
     static const gs_symbol symbols[] = {CUDART_FUNCTIONS(SYMBOL){0}};
     void *handle;
-    GS_TRY(gs_library_open(&gs_cudart_library, &handle));
-    return gs_library_bind(&gs_cudart_library, handle, symbols, &cudart);
+    const gs_library *runtime = gs_cuda_runtime();
+    GS_TRY(gs_library_open(runtime, &handle));
+    return gs_library_bind(runtime, handle, symbols, &cudart);
 }
 
 /* NULL if the process has not loaded the library. */
@@ -61,9 +62,11 @@ static void read_driver_release(char release[16]) {
 }
 
 static void describe_gpu_and_driver(int device, cli_gpu_facts *facts) {
-    struct cudaDeviceProp properties;
-    if (device >= 0 && cudart.cudaGetDeviceProperties(&properties, device) == cudaSuccess)
-        snprintf(facts->gpu, sizeof facts->gpu, "%d: %.64s", device, properties.name);
+    const gs_cuda_module *module;
+    char name[65];
+    if (device >= 0 && gs_cuda_module_load(&module) == GRADSYNC_OK &&
+        module->device_name(device, name, sizeof name))
+        snprintf(facts->gpu, sizeof facts->gpu, "%d: %s", device, name);
     char release[16] = "";
     read_driver_release(release);
     int version = 0;
@@ -74,7 +77,7 @@ static void describe_gpu_and_driver(int device, cli_gpu_facts *facts) {
 
 void cli_gpu_describe(int device, cli_gpu_facts *facts) {
     *facts = (cli_gpu_facts){"-", "-", "-"};
-    if (find_loaded(&gs_cudart_library, "cudaMalloc") && bind_cudart() == GRADSYNC_OK)
+    if (find_loaded(gs_cuda_runtime(), "cudaMalloc") && bind_cudart() == GRADSYNC_OK)
         describe_gpu_and_driver(device, facts);
     __typeof__(&ncclGetVersion) get_version = find_loaded(&gs_nccl_library, "ncclGetVersion");
     int version;
@@ -90,7 +93,7 @@ static void print_library(const char *title, const void *address) {
 }
 
 void cli_gpu_print_libraries(void) {
-    print_library("CUDA runtime", find_loaded(&gs_cudart_library, "cudaMalloc"));
+    print_library("CUDA runtime", find_loaded(gs_cuda_runtime(), "cudaMalloc"));
     print_library("NCCL", find_loaded(&gs_nccl_library, "ncclGetVersion"));
 }
 

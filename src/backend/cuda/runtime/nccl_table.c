@@ -16,12 +16,13 @@ gradsync_status gs_nccl_open(gs_nccl *nccl) {
         nccl->version >= GRADSYNC_OLDEST_NCCL_CODE)
         return gs_library_bind(&gs_nccl_library, handle, symbols, nccl);
     char path[PATH_MAX];
+    const char *built_with = gs_nccl_library.build_directory;
     return gs_error(GRADSYNC_ERR_NCCL,
                     "the NCCL in %s is version %d.%d.%d, and must be " GRADSYNC_OLDEST_NCCL
                     " or later; run pip install 'nvidia-nccl-cu%d>=" GRADSYNC_OLDEST_NCCL
                     "', and unless that replaces this file, put the package's nvidia/nccl/lib "
-                    "first on LD_LIBRARY_PATH (the build used the NCCL in %s)",
+                    "first on LD_LIBRARY_PATH%s%s",
                     gs_library_path((void *)nccl->ncclGetVersion, path),
                     GS_NCCL_VERSION_PARTS(nccl->version), GRADSYNC_CUDA_MAJOR,
-                    gs_nccl_library.build_directory);
+                    *built_with ? "; the build used the NCCL in " : "", built_with);
 }
