@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(gradsync VERSION 0.2.0 LANGUAGES C
+project(gradsync VERSION 0.3.0 LANGUAGES C
         DESCRIPTION "Gradient synchronisation for data-parallel training")
 
 option(GRADSYNC_CUDA "Build the NCCL backend if the CUDA toolkit and NCCL are found" ON)

@@ -40,7 +40,8 @@ BELOW = {
     "src/cli/check": ["src/cli/measure"],
     "src/cli/plan": ["src/cli/measure"],
     "src/cli/run": ["src/cli/measure"],
-    "src/cli": ["src/cli/bench", "src/cli/check", "src/cli/plan", "src/cli/run"],
+    "src/cli/status": ["src/cli/common"],
+    "src/cli": ["src/cli/bench", "src/cli/check", "src/cli/plan", "src/cli/run", "src/cli/status"],
 }
 # The directories whose layer has another name.
 BELONGS_TO = {"src/control/hub": "src/control"}

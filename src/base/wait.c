@@ -12,10 +12,18 @@ static const double longest_gap_s = 0.3, counted_gap_s = 0.05;
 
 static _Atomic double left_out_s, latest;
 
-double gs_now(void) {
+static double read_clock(clockid_t clock) {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+double gs_now(void) {
+    return read_clock(CLOCK_MONOTONIC);
+}
+
+double gs_coarse_now(void) {
+    return read_clock(CLOCK_MONOTONIC_COARSE);
 }
 
 double gs_running_time(void) {

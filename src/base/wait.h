@@ -10,6 +10,8 @@
 
 /* Returns the seconds on the monotonic clock. */
 double gs_now(void);
+/* The same to within a few milliseconds, at a fraction of the cost. */
+double gs_coarse_now(void);
 
 /* Returns seconds that leave out the time for which the process was stopped, so that a suspended
  * job does not time out when it is continued. A library cannot claim SIGCONT, so any long gap

@@ -124,7 +124,7 @@ gradsync_status gs_rendezvous_from_id(const gradsync_id *id, int rank, int size,
 
 /* Structs are sent as raw bytes. On a machine with another byte order, `protocol` does not
  * match. */
-static const gs_challenge blank = {.name = {'g', 'r', 'a', 'd', 's', 'y', 'n', 'c'}, .protocol = 1};
+static const gs_challenge blank = {.name = {'g', 'r', 'a', 'd', 's', 'y', 'n', 'c'}, .protocol = 2};
 
 gs_identity gs_identity_of(const gs_rendezvous *rendezvous) {
     gs_identity self = {.rank = rendezvous->rank,

@@ -15,7 +15,7 @@ else()
 endif()
 
 add_executable(gradsync_cli main.c plan/command.c)
-add_source_directories(gradsync_cli bench check run)
+add_source_directories(gradsync_cli bench check run status)
 target_link_libraries(gradsync_cli PRIVATE gradsync_cli_parts util)
 set_target_properties(gradsync_cli PROPERTIES
   OUTPUT_NAME gradsync RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} LINKER_LANGUAGE C)

@@ -11,6 +11,7 @@ static const struct {
     int (*run)(int argc, char **argv);
 } commands[] = {
     {"run", "start a program on several ranks", cli_run},
+    {"status", "show what the ranks of a running job are doing", cli_status},
     {"check", "test a machine or a cluster before training on it", cli_check},
     {"plan", "draw the buckets of a model's gradients", cli_plan},
     {"bench", "measure a collective, or whole steps", cli_bench},

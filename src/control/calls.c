@@ -7,20 +7,8 @@
 #include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
 /* ---- The last-call table --------------------------------------------------------------------- */
-
-enum {
-    CALL_WORDS = sizeof(gs_call) / sizeof(uint64_t)
-};
-
-/* A rank writes the two calls in turn, so that one is whole even if the rank stops in mid-write. */
-typedef struct gs_last_call_slot {
-    _Alignas(128) _Atomic uint64_t index;
-    _Atomic uint64_t calls[2][CALL_WORDS];
-} gs_last_call_slot;
 
 static size_t size_for(int ranks) {
     return (size_t)ranks * sizeof(gs_last_call_slot);
@@ -32,17 +20,12 @@ static gradsync_status refused(void) {
 }
 
 gradsync_status gs_last_call_table_create(int ranks, int *descriptor) {
-    /* Going past this limit would kill the process with SIGXFSZ. */
-    struct rlimit limit;
-    *descriptor = -1;
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < size_for(ranks))
+    *descriptor = gs_shared_file_create("gradsync-calls", size_for(ranks));
+    if (*descriptor < 0 && errno == EFBIG)
         return gs_error(GRADSYNC_ERR_MEMORY,
                         "cannot get shared memory for the control channel: %s; raise ulimit -f",
                         strerror(EFBIG));
-    *descriptor = gs_descriptor_own(memfd_create("gradsync-calls", MFD_CLOEXEC));
-    if (*descriptor < 0 || ftruncate(*descriptor, (off_t)size_for(ranks)))
-        return refused();
-    return GRADSYNC_OK;
+    return *descriptor < 0 ? refused() : GRADSYNC_OK;
 }
 
 gradsync_status gs_last_call_table_map(gs_last_call_table *table, int descriptor, int ranks) {
@@ -59,28 +42,9 @@ void gs_last_call_table_unmap(gs_last_call_table *table) {
     table->slots = NULL;
 }
 
-static void last_call_publish(const gs_last_call_table *table, int rank, uint64_t index,
-                              const gs_call *call) {
-    if (!table->slots)
-        return;
-    gs_last_call_slot *slot = &table->slots[rank];
-    uint64_t words[CALL_WORDS];
-    memcpy(words, call, sizeof words);
-    for (int i = 0; i < CALL_WORDS; i++)
-        atomic_store_explicit(&slot->calls[index % 2][i], words[i], memory_order_relaxed);
-    atomic_store_explicit(&slot->index, index, memory_order_release);
-}
-
 gs_call gs_last_call_of(const gs_last_call_table *table, int rank, const gs_call *reported) {
-    uint64_t index = table->slots ? table->slots[rank].index : 0;
-    if (index == 0)
-        return *reported;
-    uint64_t words[CALL_WORDS];
-    for (int i = 0; i < CALL_WORDS; i++)
-        words[i] = table->slots[rank].calls[index % 2][i];
-    gs_call call;
-    memcpy(&call, words, sizeof call);
-    return call;
+    bool is_known = table->slots && table->slots[rank].index > 0;
+    return is_known ? gs_last_call_read(&table->slots[rank]) : *reported;
 }
 
 /* ---- Calls and waits ------------------------------------------------------------------------- */
@@ -157,6 +121,7 @@ gradsync_status gs_control_keep_waiting(gs_control *control, gs_wait *wait) {
     wait->timeout_s = control->timeout_s;
     if (wait->started == 0)
         wait->started = now;
+    gs_status_note_waiting(gs_control_status_page(control), now - wait->started);
     if (exit_heard_at > 0 &&
         now - fmax(wait->started, exit_heard_at) >= fmin(GS_AFTER_EXIT_S, wait->timeout_s))
         return fail_after_exit(control);
@@ -186,8 +151,10 @@ gradsync_status gs_wait_until(gs_control *control, bool (*is_done)(const gs_cont
         if (is_done(control))
             return GRADSYNC_OK;
         GS_TRY(status);
+        double now = gs_running_time();
         if (control->failure.status == GRADSYNC_OK)
-            gs_condition_wait(&control->changed, &control->lock, gs_running_time() + recheck_s);
+            gs_condition_wait(&control->changed, &control->lock, now + recheck_s);
+        gs_status_add_wait(gs_control_status_page(control), gs_running_time() - now);
     }
 }
 
@@ -221,7 +188,8 @@ static void record(gs_control *control, const gs_call *call) {
         await_agreement(control, index - CALLS_BETWEEN_REQUESTS) != GRADSYNC_OK)
         return;
     gs_history_put(control->calls.history, index, call, control->calls.hash);
-    last_call_publish(&control->calls.last_calls, control->rank_info.rank, index, call);
+    if (control->calls.last_calls.slots)
+        gs_last_call_write(&control->calls.last_calls.slots[control->rank_info.rank], index, call);
     if (index % CALLS_BETWEEN_REQUESTS == 0) {
         pthread_mutex_lock(&control->lock);
         request_agreement(control, index);
@@ -231,6 +199,7 @@ static void record(gs_control *control, const gs_call *call) {
 
 uint64_t gs_control_enter(gs_control *control, const gs_call *call) {
     control->calls.hash = gs_call_hash(control->calls.hash, call);
+    gs_status_note_call(gs_control_status_page(control), call);
     if (control->calls.history && !control->process.is_forked_copy)
         record(control, call);
     return control->calls.hash;

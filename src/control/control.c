@@ -84,8 +84,10 @@ static void *serve(void *argument) {
         for (int i = 0; i < count; i++)
             dispatch(control, events[i].data.u64);
         bool is_tick = gs_running_time() >= next_tick;
-        if (is_tick)
+        if (is_tick) {
             next_tick = gs_running_time() + tick_s;
+            gs_status_publish(control);
+        }
         gs_member_serve(control, is_tick);
         gs_failure_serve(control);
         if (control->hub)
@@ -183,7 +185,10 @@ static void release(gs_control *control) {
         pthread_cond_destroy(&control->changed);
         pthread_mutex_destroy(&control->lock);
     }
+    gs_status_file_close(&control->status.file);
     gs_last_call_table_unmap(&control->calls.last_calls);
+    if (control->hub)
+        free(control->hub->summaries);
     free(control->hub);
     free(control->terms);
     free(control->calls.history);
@@ -205,7 +210,9 @@ gradsync_status gs_control_create(const gs_rendezvous *rendezvous, const gs_wait
     made->member.hub_status.exited_rank = -1;
     pthread_mutex_init(&made->lock, NULL);
     gs_condition_init(&made->changed);
-    gradsync_status status = rendezvous->size > 1 ? start(made, rendezvous) : GRADSYNC_OK;
+    gradsync_status status = gs_status_file_open(rendezvous, &made->status.file);
+    if (status == GRADSYNC_OK && rendezvous->size > 1)
+        status = start(made, rendezvous);
     if (status != GRADSYNC_OK) {
         release(made);
         return status;

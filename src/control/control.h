@@ -9,9 +9,9 @@
 #include "base/checksum.h"
 #include "base/error.h"
 #include "base/wait.h"
+#include "control/status.h"
 
 typedef struct gs_control gs_control;
-struct gs_rendezvous;
 
 /* ---- Joining and leaving --------------------------------------------------------------------- */
 
@@ -31,9 +31,11 @@ static inline int gs_job_rank(const gs_rank_info *rank_info, int rank) {
 
 /* Joins wherever the rendezvous says. A group of one rank has no socket and no thread, and all
  * functions here work on it. The interrupt may be NULL, and is not used afterwards. */
-gradsync_status gs_control_join(const struct gs_rendezvous *rendezvous, double timeout_s,
+gradsync_status gs_control_join(const gs_rendezvous *rendezvous, double timeout_s,
                                 gs_interrupt *interrupt, gs_control **control);
 const gs_rank_info *gs_control_rank_info(const gs_control *control);
+/* What `gradsync status` shows of this rank. It lasts as long as the control channel. */
+gs_status_page *gs_control_status_page(const gs_control *control);
 /* A key for other connections among the ranks, which only those with the group's secret can know.
  */
 gs_digest gs_control_derive_key(const gs_control *control, const gs_digest *nonce);

@@ -42,16 +42,11 @@ gs_failure gs_failure_rank_left(const gs_rank_info *group, int leaver, const gs_
     return failure;
 }
 
-void gs_describe_rank(gs_strbuf *buffer, const gs_rank_info *group, const gs_identity *identity) {
-    gs_strbuf_add(buffer, "rank %d (process %d on %s)", gs_job_rank(group, identity->rank),
-                  identity->pid, identity->host);
-}
-
 gs_failure gs_failure_rank_lost(const gs_rank_info *group, const gs_identity *lost, bool is_local,
                                 bool garbled, const gs_call *last) {
     char text[GS_CALL_TEXT_SIZE];
     gs_failure failure = {.status = GRADSYNC_ERR_PEER};
-    gs_describe_rank(&failure.message, group, lost);
+    gs_describe_rank(&failure.message, gs_job_rank(group, lost->rank), lost);
     if (garbled)
         gs_strbuf_add(&failure.message, " sent a garbled control message");
     else
@@ -65,7 +60,7 @@ gs_failure gs_failure_rank_silent(const gs_rank_info *group, const gs_identity *
                                   bool is_local, double silence_s, const gs_call *last) {
     char text[GS_CALL_TEXT_SIZE];
     gs_failure failure = {.status = GRADSYNC_ERR_TIMEOUT};
-    gs_describe_rank(&failure.message, group, silent);
+    gs_describe_rank(&failure.message, gs_job_rank(group, silent->rank), silent);
     gs_strbuf_add(&failure.message,
                   " has been silent for %g s, so it is stopped or cut off; its last %scall was %s",
                   silence_s, is_local ? "" : "reported ", gs_call_describe(last, text));
@@ -92,6 +87,7 @@ void gs_failure_adopt(gs_control *control, const gs_failure *failure) {
     control->failure.message = gs_family_label(control, failure);
     gs_family_fail(control, status_here(control, failure), NULL, failure->message.text);
     control->failure.failed_at = gs_running_time();
+    gs_status_publish_failure(control);
     if (control->failure.notify)
         control->failure.notify(control->failure.notify_context);
     control->report.flags |= GS_REPORT_NOTIFIED;
@@ -113,18 +109,16 @@ void gs_failure_propose(gs_control *control, const gs_failure *failure, bool app
 
 gs_strbuf gs_describe_silent_hub(const gs_control *control) {
     char text[GS_CALL_TEXT_SIZE];
-    gs_call last = gs_last_call_of_hub(control);
+    gs_rank_summary hub = gs_summary_of_hub(control);
     gs_strbuf buffer = {0};
     if (control->rank_info.size == 1) {
         gs_strbuf_add(&buffer, "rank %d's own work", gs_own_job_rank(control));
-    } else if (gs_member_hub_has_left(&control->member)) {
+    } else if (hub.contact == GS_CONTACT_LEFT) {
         gs_strbuf_add(&buffer, "a rank that cannot be named, since rank %d left after %s",
-                      gs_job_rank(&control->rank_info, 0), gs_call_describe(&last, text));
+                      hub.job_rank, gs_call_describe(&hub.position.last, text));
     } else {
-        gs_describe_rank(&buffer, &control->rank_info, &control->member.hub_identity);
-        gs_strbuf_add(&buffer, ", which is stopped or cut off; its last %scall was %s",
-                      control->member.uplink.is_local ? "" : "reported ",
-                      gs_call_describe(&last, text));
+        hub.contact = GS_CONTACT_SILENT;
+        buffer = gs_describe_awaited(&hub, 1, "");
     }
     return buffer;
 }

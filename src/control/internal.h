@@ -36,7 +36,7 @@ void gs_poller_wake(const gs_poller *poller);
  * to a tick, but this table is exact even for a rank that has just died or been stopped. */
 
 typedef struct gs_last_call_table {
-    struct gs_last_call_slot *slots; /* NULL on other machines */
+    gs_last_call_slot *slots; /* NULL on other machines */
     int ranks;
 } gs_last_call_table;
 
@@ -130,6 +130,14 @@ typedef struct gs_member {
     gs_link uplink;
 } gs_member;
 
+/* What `gradsync status` reads, and the sums behind its share of waiting. It belongs to
+ * status_page.c. */
+typedef struct gs_status_state {
+    gs_status_file file;
+    double recent_s, recent_wait_s, counted_s;
+    bool has_stepped;
+} gs_status_state;
+
 /* The control thread. It belongs to control.c. */
 typedef struct gs_loop {
     gs_poller poller;
@@ -171,6 +179,7 @@ struct gs_control {
     gs_interrupt *interrupt; /* only the thread that is in a call uses it */
     gs_heartbeat_state report;
     gs_member member;
+    gs_status_state status;
     gs_loop loop;
     gs_fork_list_entry process;
     gs_family_link family_link;
@@ -231,6 +240,8 @@ bool gs_heartbeat_is_awaited(const gs_control *control);
 
 /* Handles all that has arrived. A link that ends unannounced fails the group. */
 void gs_member_receive(gs_control *control, bool process_ended);
+/* Rank 0, as this rank describes it when it gets no answer. */
+gs_rank_summary gs_summary_of_hub(const gs_control *control);
 /* Does the rank's periodic work. It reports at a tick, or sooner if a report is urgent. */
 void gs_member_serve(gs_control *control, bool is_tick);
 
@@ -250,8 +261,6 @@ gs_failure gs_failure_rank_lost(const gs_rank_info *group, const gs_identity *lo
                                 bool garbled, const gs_call *last);
 gs_failure gs_failure_rank_silent(const gs_rank_info *group, const gs_identity *silent,
                                   bool is_local, double silence_s, const gs_call *last);
-/* Appends text such as "rank 3 (process 4711 on node7)". */
-void gs_describe_rank(gs_strbuf *buffer, const gs_rank_info *group, const gs_identity *identity);
 
 /* ---- The first failure ----------------------------------------------------------------------- */
 
@@ -278,6 +287,19 @@ gs_strbuf gs_describe_silent_hub(const gs_control *control);
  * counts from `started`, or from now if that is 0. */
 gradsync_status gs_wait_until(gs_control *control, bool (*is_done)(const gs_control *),
                               double started);
+
+/* ---- The status page ------------------------------------------------------------------------- */
+
+/* Returns a memfd of this size that cannot shrink, or -1 with errno set. It needs no lock. */
+int gs_shared_file_create(const char *name, size_t size);
+/* A name for the group whose rank 0 has this page, which no other group has. */
+uint64_t gs_status_name_group(const gs_status_page *page);
+
+/* The control thread calls this at each tick. */
+void gs_status_publish(gs_control *control);
+void gs_status_publish_failure(gs_control *control);
+/* Returns false if the group has no such ranks. */
+bool gs_status_publish_ranks(gs_control *control, const gs_summaries *part, size_t count);
 
 /* ---- Related groups -------------------------------------------------------------------------- */
 

@@ -79,8 +79,13 @@ static gradsync_status connect_hub(const gs_rendezvous *rendezvous, gs_wait *wai
 static gradsync_status connect_member(const gs_rendezvous *rendezvous, gs_wait *wait,
                                       gs_control **control) {
     gs_connection hub;
-    GS_TRY(gs_connect_to_rank0(rendezvous, wait, &hub));
-    gradsync_status status = gs_control_create(rendezvous, wait, control);
+    gs_status_file joining;
+    bool has_page = gs_status_file_open(rendezvous, &joining) == GRADSYNC_OK;
+    gradsync_status status = gs_connect_to_rank0(rendezvous, wait, &hub);
+    gs_status_file_close(&joining);
+    GS_TRY(status);
+    status = has_page ? gs_control_create(rendezvous, wait, control)
+                      : gs_out_of_memory("the status page");
     if (status != GRADSYNC_OK) {
         gs_failure failure =
             gs_failure_of(status, "rank %d: %s", gs_named_rank(rendezvous, rendezvous->rank),

@@ -32,9 +32,13 @@ static bool differs(const gs_rank_status *now, const gs_rank_status *reported) {
 }
 
 static bool compose_report(gs_control *control, gs_message *message) {
-    gs_rank_status now = {gs_own_position(&control->calls, &control->setup), control->report.wanted,
-                          control->member.hub_status.status_poll, control->report.queries,
-                          control->report.flags};
+    const gs_status_page *page = gs_control_status_page(control);
+    gs_rank_status now = {.position = gs_own_position(&control->calls, &control->setup),
+                          .wanted = control->report.wanted,
+                          .status_poll = control->member.hub_status.status_poll,
+                          .queries = control->report.queries,
+                          .requests = page->requests,
+                          .flags = control->report.flags};
     bool fetching = is_asked_for_calls(control);
     if (!fetching && !differs(&now, &control->report.sent) &&
         gs_running_time() < control->report.sent_at + gs_heartbeat_s(control->silence_s))
@@ -45,6 +49,7 @@ static bool compose_report(gs_control *control, gs_message *message) {
                                         last - gs_min(last, CALLS_IN_REPORT));
     before = gs_min(gs_max(before, control->calls.agreed), last);
     size_t count = gs_history_copy(control->calls.history, before, last, &message->report.calls);
+    now.activity = gs_status_activity(page);
     message->report.status = control->report.sent = now;
     gs_message_set_header(message, GS_MESSAGE_REPORT, count);
     control->report.sent_at = gs_running_time();
@@ -102,6 +107,7 @@ static void handle_welcome(gs_control *control, const gs_message *message) {
         control->rank_info.local_rank = message->welcome.local_rank;
     control->rank_info.machines = message->welcome.machines;
     control->member.is_welcome = true;
+    gs_control_status_page(control)->group = message->welcome.group;
 }
 
 static void handle_hub_status(gs_control *control, const gs_hub_status *hub_status) {
@@ -165,6 +171,8 @@ static bool handle(gs_control *control, const gs_message *message) {
             gs_failure_of((gradsync_status)message->failure.status, "%s", message->failure.text);
         gs_failure_adopt(control, &failure);
         return true;
+    case GS_MESSAGE_SUMMARIES:
+        return gs_status_publish_ranks(control, &message->summaries, gs_message_items(message));
     default:
         return false;
     }
@@ -213,6 +221,20 @@ static void compare_with_final_calls(gs_control *control) {
             gs_failure_rank_left(&control->rank_info, 0, &end, control->rank_info.rank, &own);
         gs_failure_adopt(control, &failure);
     }
+}
+
+gs_rank_summary gs_summary_of_hub(const gs_control *control) {
+    const gs_member *member = &control->member;
+    gs_rank_summary hub = {.identity = member->hub_identity,
+                           .position = member->hub_status.hub,
+                           .activity.gpu = -1,
+                           .job_rank = gs_job_rank(&control->rank_info, 0),
+                           .contact = member->uplink.is_open ? GS_CONTACT_SILENT : GS_CONTACT_LOST,
+                           .is_exact = member->uplink.is_local};
+    hub.position.last = gs_last_call_of_hub(control);
+    if (gs_member_hub_has_left(member))
+        hub.contact = GS_CONTACT_LEFT;
+    return hub;
 }
 
 static void check_hubs_heartbeat(gs_control *control) {

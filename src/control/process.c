@@ -32,6 +32,7 @@ static void start_child(void) {
     gs_descriptor_close_all();
     for (gs_control *control = groups; control; control = control->process.next) {
         pthread_mutex_init(&control->lock, NULL);
+        gs_status_file_detach(&control->status.file);
         control->failure.log_line = NULL; /* its thread is not in the child */
         if (control->rank_info.size > 1 || control->failure.quiesce)
             mark_forked_copy(control);

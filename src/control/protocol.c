@@ -24,6 +24,8 @@ static const struct {
     [GS_MESSAGE_FINAL_CALLS] = {BEFORE(calls.items), sizeof(gs_call), GS_CALLS_PER_MESSAGE},
     [GS_MESSAGE_AWAITED] = {0, 1, GS_MESSAGE_SIZE},
     [GS_MESSAGE_FAILURE] = {BEFORE(failure.text), 1, GS_MESSAGE_SIZE},
+    [GS_MESSAGE_SUMMARIES] = {BEFORE(summaries.items), sizeof(gs_rank_summary),
+                              GS_SUMMARIES_PER_MESSAGE},
 };
 
 void gs_message_set_header(gs_message *message, gs_message_kind kind, size_t items) {
@@ -106,7 +108,8 @@ bool gs_is_beyond(const gs_position *position, const gs_position *end) {
 
 bool gs_rank_status_needs_reply(const gs_rank_status *now, const gs_rank_status *before) {
     return now->wanted != before->wanted || now->status_poll != before->status_poll ||
-           now->queries != before->queries || now->flags != before->flags;
+           now->queries != before->queries || now->requests != before->requests ||
+           now->flags != before->flags;
 }
 
 /* ---- Links ----------------------------------------------------------------------------------- */

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/portable.h"
 #include "bootstrap/bootstrap.h"
+#include "control/status.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -41,7 +42,8 @@ static inline double gs_tick_s(int ranks) {
 
 enum {
     GS_CHUNK_SIZE = 4096,
-    GS_CALLS_PER_MESSAGE = GS_CHUNK_SIZE / sizeof(gs_call)
+    GS_CALLS_PER_MESSAGE = GS_CHUNK_SIZE / sizeof(gs_call),
+    GS_SUMMARIES_PER_MESSAGE = GS_CHUNK_SIZE / sizeof(gs_rank_summary)
 };
 
 typedef enum gs_message_kind {
@@ -56,14 +58,9 @@ typedef enum gs_message_kind {
     GS_MESSAGE_FINAL_CALLS, /* rank 0's last calls, sent when it leaves */
     GS_MESSAGE_AWAITED,     /* text that names the awaited ranks */
     GS_MESSAGE_FAILURE,
+    GS_MESSAGE_SUMMARIES, /* part of the answer to `gradsync status` */
     GS_MESSAGE_KINDS
 } gs_message_kind;
-
-/* How far a rank has come: its calls and their hash, its set-up collectives, and its transfers. */
-typedef struct gs_position {
-    uint64_t calls, hash, setups, progress;
-    gs_call last;
-} gs_position;
 
 /* Consecutive calls from number `first` on, with the hash of all calls before them. */
 typedef struct gs_calls {
@@ -83,8 +80,16 @@ typedef struct gs_rank_status {
     uint64_t wanted;      /* the rank waits until all ranks agree on this many calls */
     uint64_t status_poll; /* the number of the latest poll that the rank has seen */
     uint64_t queries;     /* how often the rank has asked which ranks are awaited */
+    uint64_t requests;    /* how often `gradsync status` has asked it for all ranks' summaries */
     uint64_t flags;
+    gs_activity activity;
 } gs_rank_status;
+
+/* The summaries of consecutive ranks, from `first` on. */
+typedef struct gs_summaries {
+    uint64_t request, first;
+    gs_rank_summary items[GS_SUMMARIES_PER_MESSAGE];
+} gs_summaries;
 
 typedef enum gs_setup_kind {
     GS_SETUP_BARRIER,
@@ -136,9 +141,11 @@ typedef struct gs_message {
         gs_failure_message failure;
         struct {
             int32_t local_rank, machines;
+            uint64_t group; /* as on the status page */
         } welcome;
         gs_hub_status hub_status;
         gs_calls calls;
+        gs_summaries summaries;
         char chunk[GS_CHUNK_SIZE];
         char awaited[GS_MESSAGE_SIZE];
     };
@@ -158,7 +165,7 @@ ptrdiff_t gs_message_decode(const void *bytes, size_t size, gs_message *message)
 /* Whether a rank at `position` has begun a call, set-up collective or transfer that comes after
  * `end`. */
 bool gs_is_beyond(const gs_position *position, const gs_position *end);
-/* Whether anything but the position has changed. */
+/* Whether anything but the position and the activity has changed. */
 bool gs_rank_status_needs_reply(const gs_rank_status *now, const gs_rank_status *before);
 
 /* ---- The history of calls -------------------------------------------------------------------- */

@@ -5,14 +5,19 @@
  * ends once `stop` exists. MACHINE replaces its host name, and GRADIENT what it adds to each step's
  * maximum. With RESTORES it says that it has loaded its state. SIGUSR1 makes it leave the job, and
  * exit with 0. At the end it writes endedRANK and waits while hold-endRANK exists. It does the same
- * with closedRANK and hold-exitRANK once it has destroyed its group. */
+ * with closedRANK and hold-exitRANK once it has destroyed its group.
+ *
+ * With STEPS a reducer steps too. The rank then waits before step 6 while hold-stepRANK exists, and
+ * with SLOW it takes its time before each. With HIDES it cannot share its status page. */
 #include "base/system.h"
 #include "cli/measure/measure.h"
+#include "control/status.h"
 
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/utsname.h>
 #include <unistd.h>
@@ -40,6 +45,12 @@ REPLACES_LIBC int gethostname(char *name, size_t len) {
 REPLACES_LIBC int fsync(int fd) {
     wait_while("hold-storage");
     return (int)syscall(SYS_fsync, fd);
+}
+
+REPLACES_LIBC int memfd_create(const char *name, unsigned flags) {
+    if (getenv("HIDES") && strcmp(name, GS_STATUS_PAGE_NAME) == 0)
+        return -1;
+    return (int)syscall(SYS_memfd_create, name, flags);
 }
 
 static volatile sig_atomic_t must_leave;
@@ -78,6 +89,26 @@ static void recover(const cli_member *member, const gradsync_tensor *state) {
     record_pid(kind);
 }
 
+static gradsync_reducer *make_reducer(const cli_member *member, char **gradient) {
+    gradsync_reducer *reducer;
+    check(cli_member_allocate(member, sizeof(float), gradient));
+    member->memory->clear(*gradient, sizeof(float));
+    check(gradsync_reducer_create(member->group, NULL, &reducer));
+    check(gradsync_reducer_add(reducer, "w", *gradient, 1, GRADSYNC_F32));
+    check(gradsync_reducer_commit(reducer));
+    return reducer;
+}
+
+static gradsync_status step(const cli_member *member, gradsync_reducer *reducer) {
+    static int steps;
+    if (++steps == 6)
+        pause_at("stepped", "hold-step");
+    if (getenv("SLOW"))
+        gs_sleep(0.1);
+    GS_TRY(gradsync_reducer_finish(reducer, member->stream));
+    return gradsync_wait(member->group);
+}
+
 int main(void) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     signal(SIGUSR1, note_request);
@@ -91,12 +122,15 @@ int main(void) {
     if (getenv("RESTORES"))
         check(gradsync_group_mark_restored(member.group));
     wait_while("hold-recover");
+    char *gradient = NULL;
+    gradsync_reducer *reducer = getenv("STEPS") ? make_reducer(&member, &gradient) : NULL;
     double largest = 0;
     gradsync_tensor state = {sizeof state, "largest", &largest, 1, GRADSYNC_F64, .on_host = true};
     recover(&member, &state);
     for (; !must_leave; gs_sleep(0.01)) {
         double values[] = {strtod(variable("GRADIENT", "1"), NULL), access("stop", F_OK) == 0};
-        if (gradsync_all_reduce_scalars(member.group, values, 2, GRADSYNC_MAX) != GRADSYNC_OK) {
+        if ((reducer && step(&member, reducer) != GRADSYNC_OK) ||
+            gradsync_all_reduce_scalars(member.group, values, 2, GRADSYNC_MAX) != GRADSYNC_OK) {
             recover(&member, &state);
             continue;
         }
@@ -107,6 +141,8 @@ int main(void) {
     printf("rank %s ends as %d of %d with %g\n", variable("RANK", "0"), gradsync_rank(member.group),
            gradsync_num_workers(member.group), largest);
     pause_at("ended", "hold-end");
+    gradsync_reducer_destroy(reducer);
+    member.memory->release(gradient);
     cli_member_close(&member);
     pause_at("closed", "hold-exit");
     return EXIT_SUCCESS;

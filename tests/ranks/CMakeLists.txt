@@ -28,7 +28,9 @@ target_link_libraries(test_ranks PRIVATE ranks_harness Criterion::criterion)
 if(GRADSYNC_HAS_CUDA)
   target_link_libraries(test_ranks PRIVATE gradsync_nvidia_headers)
 endif()
-target_compile_definitions(test_ranks PRIVATE DATA_DIRECTORY="${CMAKE_CURRENT_SOURCE_DIR}/data"
+add_dependencies(test_ranks gradsync_cli)
+target_compile_definitions(test_ranks PRIVATE COMMAND="$<TARGET_FILE:gradsync_cli>"
+                           DATA_DIRECTORY="${CMAKE_CURRENT_SOURCE_DIR}/data"
   LAYOUT_DIRECTORY="${PROJECT_SOURCE_DIR}/bench/layouts")
 
 # These run without Criterion, under tools that it does not work with.

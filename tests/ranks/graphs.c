@@ -3,6 +3,9 @@
 #include "harness/layers.h"
 #include "harness/suite.h"
 
+#include <stdlib.h>
+#include <unistd.h>
+
 /* A captured step copies `inputs` into the tensors, exchanges them and updates `weights`. */
 typedef struct captured {
     model net, inputs;
@@ -60,6 +63,25 @@ RANK_TEST(graphs, replays_give_results_and_count_as_steps, .ranks = {1, 2}, .var
         CHECK_EQ(state_of(net).last_sync_step, number);
     }
     CHECK_EQ(stats_of(net).exchanges, 4);
+    CUDA(cudaGraphExecDestroy(step.graph));
+}
+
+static bool status_shows_step(int step) {
+    char command[256], wanted[32];
+    snprintf(wanted, sizeof wanted, "%d +[0-9]+ +[a-z]+ +%d ", getpid(), step);
+    snprintf(command, sizeof command, COMMAND " status | grep -qE ' %s'", wanted);
+    return system(command) == 0; /* NOLINT(cert-env33-c): the command is under test */
+}
+
+RANK_TEST(graphs, status_counts_replays_as_steps, .ranks = {2}) {
+    model net = MODEL(CONFIG(), F32(100));
+    GOOD_STEP(net, 1);
+    captured step = capture_step(net);
+    for (int number = 2; number <= 4; number++)
+        replay(step);
+    OK(gradsync_wait(me.group));
+    CHECK(status_shows_step(4));
+    OK(gradsync_barrier(me.group));
     CUDA(cudaGraphExecDestroy(step.graph));
 }
 

@@ -10,7 +10,7 @@ import torch
 
 from gradsync import Group, Reducer, Refused
 from gradsync.torch._communicators import follow_open_collectives
-from gradsync.torch._internals import is_shared
+from gradsync.torch._internals import is_shared, profiler_range
 from gradsync.torch._parameters import Slot, form_of
 from gradsync.torch._tensors import DTYPES, await_current_stream, check_plain, handle_of
 
@@ -183,8 +183,9 @@ class Gradients:
 
     def send_bucket(self, index: int, stream: Any) -> None:
         """Its gradients are bound, and none is absent."""
-        for first, count in self._runs[index]:
-            self.reducer.ready(first, count, stream=handle_of(stream))
+        with profiler_range("gradsync:send_bucket"):
+            for first, count in self._runs[index]:
+                self.reducer.ready(first, count, stream=handle_of(stream))
 
     def count_idle_steps(self, count: int, stream: Any) -> None:
         """Moves the number of the step, which the ranks compare in each exchange."""
@@ -197,12 +198,14 @@ class Gradients:
         """All gradients are bound. The first step's order of arrival gives the plan."""
         reducer, handle = self.reducer, handle_of(stream)
         follow_open_collectives(self.device)
-        if not self.buckets:
-            for first, count in _runs(s.id for s in dict.fromkeys(arrived) if s not in self.absent):
-                reducer.ready(first, count, stream=handle)
-        for slot in self.absent:
-            reducer.absent(slot.id, stream=handle)
-        reducer.finish(stream=handle)
+        with profiler_range("gradsync:exchange"):
+            if not self.buckets:
+                present = (slot for slot in dict.fromkeys(arrived) if slot not in self.absent)
+                for first, count in _runs(slot.id for slot in present):
+                    reducer.ready(first, count, stream=handle)
+            for slot in self.absent:
+                reducer.absent(slot.id, stream=handle)
+            reducer.finish(stream=handle)
         self._in_use.clear()
 
     def plan_once(self) -> None:

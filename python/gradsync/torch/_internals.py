@@ -44,6 +44,14 @@ def with_private_methods(process_group: _Class) -> _Class:
     return process_group
 
 
+_NO_RANGE = contextlib.nullcontext()
+
+
+def profiler_range(name: str) -> contextlib.AbstractContextManager[object]:
+    """Without a profiler, record_function would still cost some microseconds."""
+    return torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else _NO_RANGE
+
+
 def profiled(name: str, start: Callable[[], Any]) -> Any:
     """Starts a work. Under PyTorch's profiler, an event then lasts until its future is complete."""
     if not torch.autograd._profiler_enabled():

@@ -184,7 +184,8 @@ class Update:
 
     def _wait(self, last: _Exchange) -> Result:
         if last.result is None or last.is_captured:
-            last.result = result = self.gradients.reducer.result()
+            with _internals.profiler_range("gradsync:wait"):
+                last.result = result = self.gradients.reducer.result()
             # A GradScaler may leave out the optimiser's step, which would count this one.
             if result.non_finite and not result.skipped and self._scaler is not None:
                 self._non_finite.note(self._step, is_expected=True)

@@ -41,6 +41,17 @@ def case_gradients_leave_during_backward() -> None:
     assert leaves_during_backward(wrap(mlp()))
 
 
+def case_the_exchange_shows_in_the_profiler() -> None:
+    with having_cores(64):
+        model = wrap(mlp())
+    check_steps(model)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(batch(3, 4)).sum().backward()
+    names = [event.name for event in profile.events()]
+    assert names.count("gradsync:exchange") == 1
+    assert "gradsync:send_bucket" in names
+
+
 def case_cpu_gradients_wait_if_no_core_is_spare() -> None:
     with having_cores(2):
         model = wrap(mlp())

@@ -159,7 +159,9 @@ static gradsync_status await(gs_channel *channel, counter *stage, uint64_t round
         /* The awaited rank may have done its part just before it failed in a later call. */
         if (status != GRADSYNC_OK)
             return has_passed(stage, round) ? GRADSYNC_OK : status;
+        double asleep_at = gs_running_time();
         futex_sleep(stage, round);
+        gs_status_add_wait(gs_control_status_page(channel->control), gs_running_time() - asleep_at);
     } while (!has_passed(stage, round));
     return GRADSYNC_OK;
 }

@@ -14,6 +14,7 @@
 /* The subcommands. Each takes its own name as argv[0] and returns an exit status. */
 
 int cli_run(int argc, char **argv);
+int cli_status(int argc, char **argv);
 int cli_check(int argc, char **argv);
 int cli_plan(int argc, char **argv);
 int cli_bench(int argc, char **argv);
@@ -106,6 +107,9 @@ typedef struct cli_report {
     bool in_table, progress_shown;
     double progress_time;
 } cli_report;
+
+/* Writes the text, or the number if that is NULL. A number that is not finite is null. */
+void cli_write_json_value(FILE *json, const char *text, double number);
 
 /* `json_path` is NULL for text alone, and "-" for JSON alone on standard output. */
 gradsync_status cli_report_open(const char *json_path, cli_report *report);

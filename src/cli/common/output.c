@@ -78,7 +78,7 @@ static void write_json_text(FILE *json, const char *text) {
     fputc('"', json);
 }
 
-static void write_json_value(FILE *json, const char *text, double number) {
+void cli_write_json_value(FILE *json, const char *text, double number) {
     if (text)
         write_json_text(json, text);
     else if (!isfinite(number))
@@ -145,7 +145,7 @@ static void write_json_field(cli_report *report, const char *key, const char *te
         return;
     leave_table(report);
     fprintf(report->json, ",\n  \"%s\": ", key);
-    write_json_value(report->json, text, number);
+    cli_write_json_value(report->json, text, number);
 }
 
 void cli_report_text(cli_report *report, const char *key, const char *text) {
@@ -188,7 +188,7 @@ static void write_json_row(cli_report *report, const cli_cell *cells, size_t cou
     report->in_table = true;
     for (size_t i = 0; i < count; i++) {
         fprintf(report->json, "%s\"%s\": ", i ? ", " : "", cells[i].column->key);
-        write_json_value(report->json, cells[i].text, cells[i].number);
+        cli_write_json_value(report->json, cells[i].text, cells[i].number);
     }
     fputc('}', report->json);
 }

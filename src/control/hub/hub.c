@@ -20,6 +20,7 @@ static bool post_welcome(const gs_hub *hub, gs_peer *peer) {
     gs_message *message = &peer->link.out;
     message->welcome.local_rank = peer->local_rank;
     message->welcome.machines = hub->machines;
+    message->welcome.group = hub->group;
     gs_message_set_header(message, GS_MESSAGE_WELCOME, 0);
     gs_link_post(&peer->link, peer->link.is_local ? hub->last_calls_descriptor : -1);
     return peer->was_welcomed = true;
@@ -111,6 +112,24 @@ static bool post_awaited(const gs_hub *hub, gs_peer *peer) {
     return true;
 }
 
+static bool post_summaries(const gs_hub *hub, gs_peer *peer) {
+    if (peer->requests_answered == peer->requests_polled)
+        return false;
+    if (peer->summaries_sent == 0)
+        peer->request = peer->requests_polled;
+    gs_summaries *part = &peer->link.out.summaries;
+    size_t count = gs_min((size_t)hub->size - peer->summaries_sent, GS_SUMMARIES_PER_MESSAGE);
+    part->request = peer->request;
+    part->first = peer->summaries_sent;
+    memcpy(part->items, hub->summaries + part->first, count * sizeof *part->items);
+    gs_message_set_header(&peer->link.out, GS_MESSAGE_SUMMARIES, count);
+    gs_link_post(&peer->link, -1);
+    peer->summaries_sent = (part->first + count) % (size_t)hub->size;
+    if (peer->summaries_sent == 0)
+        peer->requests_answered = peer->request;
+    return true;
+}
+
 static bool post_final_calls(const gs_hub *hub, gs_peer *peer) {
     uint64_t sent = gs_max(peer->final_calls_sent, peer->sent_status.agreed),
              last = hub->peers[0].agreed;
@@ -149,7 +168,8 @@ static void hub_send(gs_hub *hub, int rank, bool is_tick) {
         }
         if (!post_welcome(hub, peer) && !post_setup_data(hub, peer) &&
             !post_hub_status(hub, peer, is_tick) && !post_failure(hub, peer) &&
-            !post_awaited(hub, peer) && !post_final_calls(hub, peer)) {
+            !post_awaited(hub, peer) && !post_final_calls(hub, peer) &&
+            !post_summaries(hub, peer)) {
             close_if_done(hub, peer);
             return;
         }
@@ -195,11 +215,15 @@ gradsync_status gs_hub_create(gs_control *control, const gs_rendezvous *rendezvo
     hub->setup = &control->setup;
     hub->own_failure = &control->failure;
     hub->size = rendezvous->size;
+    hub->group = gs_status_name_group(gs_control_status_page(control));
     hub->status.exited_rank = -1;
     hub->advice_for_absent = rendezvous->advice_for_absent ? rendezvous->advice_for_absent : "";
     GS_TRY(gs_last_call_table_create(hub->size, &hub->last_calls_descriptor));
     GS_TRY(
         gs_last_call_table_map(&control->calls.last_calls, hub->last_calls_descriptor, hub->size));
+    hub->summaries = calloc((size_t)hub->size, sizeof *hub->summaries);
+    if (!hub->summaries)
+        return gs_out_of_memory("the table of ranks");
     return link_own_rank(control, rendezvous);
 }
 

@@ -20,14 +20,18 @@ typedef struct gs_peer {
     bool has_proposed;
     double heard_at;
 
-    uint64_t agreed;         /* this many of its calls equal the reference */
-    uint64_t queries_polled; /* this many of its queries have been through a status poll */
+    uint64_t agreed;          /* this many of its calls equal the reference */
+    uint64_t queries_polled;  /* this many of its queries have been through a status poll */
+    uint64_t requests_polled; /* and this many of its requests for the summaries */
 
     /* What the hub has sent. */
     gs_hub_status sent_status;
     double status_sent_at;
     bool was_welcomed, was_sent_failure, was_given_descriptor;
     uint64_t queries_answered, final_calls_sent;
+    uint64_t requests_answered;
+    uint64_t request; /* the one that is being answered */
+    size_t summaries_sent;
     uint64_t released; /* this many set-up collectives are complete for the rank */
     size_t bytes_sent; /* of the open broadcast */
 
@@ -43,16 +47,18 @@ typedef struct gs_hub {
     const gs_failure_state *own_failure;
 
     int size;
-    int machines; /* 0 until all ranks have joined */
+    int machines;   /* 0 until all ranks have joined */
+    uint64_t group; /* as on the status page */
     int last_calls_descriptor;
     double silence_s; /* 0 unless heartbeats are expected */
     const char *advice_for_absent;
-    bool is_due;          /* there is work that should not wait for the next tick */
-    gs_hub_status status; /* the fields that are the same for all ranks */
-    uint64_t open_setup;  /* the latest set-up collective that all ranks have arrived at */
-    double poll_deadline; /* 0 unless a status poll is under way */
-    gs_strbuf awaited;    /* the awaited ranks, as the last status poll found them */
-    gs_proposal proposal; /* becomes the first failure when the status poll ends */
+    bool is_due;                /* there is work that should not wait for the next tick */
+    gs_hub_status status;       /* the fields that are the same for all ranks */
+    uint64_t open_setup;        /* the latest set-up collective that all ranks have arrived at */
+    double poll_deadline;       /* 0 unless a status poll is under way */
+    gs_rank_summary *summaries; /* all ranks, as the last status poll found them */
+    gs_strbuf awaited;          /* the awaited ones among them */
+    gs_proposal proposal;       /* becomes the first failure when the status poll ends */
     gs_failure first_failure;
     gs_peer peers[];
 } gs_hub;
@@ -124,8 +130,7 @@ void gs_compare_ranks(gs_hub *hub);
 
 /* Takes a rank's proposal. One that may have its cause on another rank waits for a poll. */
 void gs_status_poll_propose(gs_hub *hub, const gs_failure_message *failure);
-/* Starts a poll if a rank has asked which ranks are awaited, or ends one that is complete or late.
- */
+/* Starts a poll if a rank has asked about the others, or ends one that is complete or late. */
 void gs_status_poll_serve(gs_hub *hub);
 
 #endif

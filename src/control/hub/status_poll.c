@@ -1,18 +1,7 @@
-/* Asking every rank for its status, to name the ranks that the others wait for. */
+/* Asking every rank for its status, for errors and for `gradsync status`. */
 #include "control/hub/hub.h"
 
 #include "control/internal.h"
-
-enum {
-    RANKS_NAMED = 8
-};
-
-typedef enum delay {
-    ABSENT,
-    SILENT,
-    BEHIND,
-    DELAYS
-} delay;
 
 static void start(gs_hub *hub) {
     hub->status.status_poll++;
@@ -45,104 +34,48 @@ static bool is_silent(const gs_hub *hub, const gs_peer *peer) {
     return peer->link.is_open && peer->status.status_poll != hub->status.status_poll;
 }
 
-static bool is_before(const gs_position *a, const gs_position *b) {
-    if (a->calls != b->calls)
-        return a->calls < b->calls;
-    return a->setups != b->setups ? a->setups < b->setups : a->progress < b->progress;
+static gs_contact contact_with(const gs_hub *hub, const gs_peer *peer) {
+    if (!peer->has_joined)
+        return GS_CONTACT_ABSENT;
+    if (!peer->link.is_open)
+        return gs_peer_has_left(peer) ? GS_CONTACT_LEFT : GS_CONTACT_LOST;
+    return is_silent(hub, peer) ? GS_CONTACT_SILENT : GS_CONTACT_ANSWERS;
 }
 
-typedef struct position_range {
-    const gs_position *slowest, *fastest;
-} position_range;
-
-static position_range find_position_range(const gs_hub *hub) {
-    position_range ends = {&hub->peers[0].status.position, &hub->peers[0].status.position};
-    for (int rank = 1; rank < hub->size; rank++) {
-        const gs_position *position = &hub->peers[rank].status.position;
-        if (is_before(position, ends.slowest))
-            ends.slowest = position;
-        if (is_before(ends.fastest, position))
-            ends.fastest = position;
-    }
-    return ends;
-}
-
-static bool is_delayed(const gs_hub *hub, const gs_peer *peer, delay kind, position_range ends) {
-    const gs_position *position = &peer->status.position;
-    if (kind == BEHIND)
-        return !is_before(ends.slowest, position) && is_before(position, ends.fastest);
-    return kind == ABSENT ? !peer->has_joined : is_silent(hub, peer);
-}
-
-static void add_delayed(gs_strbuf *buffer, const gs_hub *hub, int rank, delay kind) {
-    if (kind == ABSENT) {
-        gs_strbuf_add(buffer, "rank %d, which has not joined", gs_job_rank(hub->rank_info, rank));
-        return;
-    }
-    char text[GS_CALL_TEXT_SIZE];
+static gs_rank_summary summarise(const gs_hub *hub, int rank) {
     const gs_peer *peer = &hub->peers[rank];
-    gs_call last = gs_last_call_of(&hub->calls->last_calls, rank, &peer->status.position.last);
-    gs_describe_rank(buffer, hub->rank_info, &peer->identity);
-    gs_strbuf_add(buffer, ", which is %s; its last %scall was %s",
-                  kind == SILENT ? "stopped or cut off" : "running but behind",
-                  kind == SILENT && !peer->link.is_local ? "reported " : "",
-                  gs_call_describe(&last, text));
-}
-
-static bool name_delayed(gs_strbuf *buffer, const gs_hub *hub, delay kind, position_range ends) {
-    int count = 0;
-    for (int rank = 0; rank < hub->size; rank++) {
-        if (!is_delayed(hub, &hub->peers[rank], kind, ends) || ++count > RANKS_NAMED)
-            continue;
-        gs_strbuf_add(buffer, "%s", count > 1 ? "; and for " : "");
-        add_delayed(buffer, hub, rank, kind);
-    }
-    if (count > RANKS_NAMED)
-        gs_strbuf_add(buffer, "; and for %d more", count - RANKS_NAMED);
-    if (count > 0 && kind == ABSENT)
-        gs_strbuf_add(buffer, "%s", hub->advice_for_absent);
-    return count > 0;
-}
-
-static gs_strbuf describe_awaited(const gs_hub *hub) {
-    char text[GS_CALL_TEXT_SIZE];
-    gs_strbuf buffer = {0};
-    position_range ends = find_position_range(hub);
-    const char *furthest = gs_call_describe(&ends.fastest->last, text);
-    for (delay kind = ABSENT; kind < DELAYS; kind++) {
-        if (!name_delayed(&buffer, hub, kind, ends))
-            continue;
-        if (ends.fastest->calls > 0)
-            gs_strbuf_add(&buffer, ". The others have reached %s", furthest);
-        return buffer;
-    }
-    gs_strbuf_add(&buffer, "the transfer itself: every rank is running and has reached %s",
-                  furthest);
-    if (hub->machines > 1)
-        gs_strbuf_add(&buffer, ". Check the network between the machines, and NCCL_SOCKET_IFNAME");
-    return buffer;
+    gs_rank_summary summary = {peer->identity,          peer->status.position,
+                               peer->status.activity,   gs_job_rank(hub->rank_info, rank),
+                               contact_with(hub, peer), peer->link.is_local};
+    summary.position.last = gs_last_call_of(&hub->calls->last_calls, rank, &summary.position.last);
+    float since_report_s = (float)(gs_running_time() - peer->heard_at);
+    summary.activity.since_step_s += since_report_s;
+    summary.activity.since_call_s += since_report_s;
+    return summary;
 }
 
 static void conclude(gs_hub *hub) {
     hub->poll_deadline = 0;
-    hub->awaited = describe_awaited(hub);
-    for (int rank = 0; rank < hub->size; rank++)
-        hub->peers[rank].queries_polled = hub->peers[rank].status.queries;
+    for (int rank = 0; rank < hub->size; rank++) {
+        gs_peer *peer = &hub->peers[rank];
+        hub->summaries[rank] = summarise(hub, rank);
+        peer->queries_polled = peer->status.queries;
+        peer->requests_polled = peer->status.requests;
+    }
+    hub->awaited = gs_describe_awaited(hub->summaries, hub->size, hub->advice_for_absent);
+    if (hub->proposal.failure.status == GRADSYNC_OK || gs_hub_has_failed(hub))
+        return;
     if (hub->proposal.append_awaited)
         gs_strbuf_add(&hub->proposal.failure.message, "%s", hub->awaited.text);
-    if (hub->proposal.failure.status != GRADSYNC_OK)
-        gs_hub_fail(hub, &hub->proposal.failure);
+    gs_hub_fail(hub, &hub->proposal.failure);
 }
 
 void gs_status_poll_serve(gs_hub *hub) {
-    if (gs_hub_has_failed(hub)) {
-        hub->poll_deadline = 0;
-        return;
-    }
     bool is_asked = false, is_complete = true;
     for (int rank = 0; rank < hub->size; rank++) {
         const gs_peer *peer = &hub->peers[rank];
-        is_asked |= peer->status.queries != peer->queries_polled;
+        is_asked |= peer->status.queries != peer->queries_polled ||
+                    peer->status.requests != peer->requests_polled;
         is_complete &= !is_silent(hub, peer);
     }
     if (hub->poll_deadline == 0 && is_asked)

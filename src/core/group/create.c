@@ -167,6 +167,7 @@ gradsync_status gs_generation_open(const gs_settings *settings, gs_control *cont
     gs_log(GS_LOG_INFO, gs_own_job_rank(control),
            "joined a group of %d on %d machine(s), with device %d", draft.rank_info.size,
            draft.rank_info.machines, draft.backend->device);
+    gs_status_note_device(gs_control_status_page(control), draft.backend->device);
     *opened = draft;
     *generation = opened;
     return GRADSYNC_OK;

@@ -121,6 +121,12 @@ static gradsync_status connect_members(const gs_place *place, double limit_s, do
     GS_TRY(status);
     gs_control_set_timeout(*control, timeout_s);
     gs_control_outlive_ranks(*control, silence_s);
+    gs_status_page *page = gs_control_status_page(*control);
+    page->generation = place->generation;
+    page->recoveries = place->changes;
+    page->seats = place->seats;
+    page->is_newcomer = !place->is_member;
+    page->job = place->job;
     return GRADSYNC_OK;
 }
 
@@ -133,7 +139,11 @@ gradsync_status gs_elastic_join(const gs_settings *settings, const gs_rendezvous
     elastic->seats = rendezvous->size;
     GS_TRY(gs_agent_open(rendezvous, settings->config.min_workers,
                          (gs_agent_owner){elastic, announce}, &elastic->agent));
-    GS_TRY(gs_agent_find_job(elastic->agent, wait, &elastic->place));
+    gs_status_file joining;
+    GS_TRY(gs_status_file_open(rendezvous, &joining));
+    gradsync_status status = gs_agent_find_job(elastic->agent, wait, &elastic->place);
+    gs_status_file_close(&joining);
+    GS_TRY(status);
     elastic->own.is_consistent = elastic->place.is_member;
     return connect_members(&elastic->place, first_connecting_s, wait.timeout_s, wait.interrupt,
                            control);
@@ -177,7 +187,12 @@ gradsync_status gs_elastic_regroup(gradsync_group *group, gs_place *place) {
         group->snapshots->disconnect(group);
     gs_interrupt interrupt = gs_elastic_interrupt(elastic);
     gs_wait wait = gs_wait_start(gs_control_timeout(gs_control_of(group)), &interrupt);
-    return gs_agent_regroup(elastic->agent, wait, place);
+    gs_status_page *page = gs_control_status_page(gs_control_of(group));
+    page->recovering_since = gs_now();
+    gradsync_status status = gs_agent_regroup(elastic->agent, wait, place);
+    if (status != GRADSYNC_OK)
+        page->recovering_since = 0;
+    return status;
 }
 
 gradsync_status gs_elastic_enter(gradsync_group *group, const gs_place *place,
@@ -188,6 +203,7 @@ gradsync_status gs_elastic_enter(gradsync_group *group, const gs_place *place,
     gs_generation *next;
     GS_TRY(connect_members(place, connecting_s, gs_control_timeout(gs_control_of(group)),
                            &interrupt, &control));
+    gs_control_status_page(control)->step = gs_control_status_page(gs_control_of(group))->step;
     gs_settings settings = elastic->settings;
     settings.same_device_as = gs_backend_of(group);
     GS_TRY(gs_generation_open(&settings, control, &group->interrupt, &next));

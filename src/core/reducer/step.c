@@ -177,6 +177,9 @@ static void open_step(gradsync_reducer *reducer, bool captured) {
     reducer->step.operation.captured = captured;
     reducer->step.reduces = reducer->step.exchanges || gs_layout_holds_shards(&reducer->layout);
     reducer->step.args = step_args_for(reducer);
+    if (!captured)
+        gs_status_note_step(gs_control_status_page(gs_control_of(reducer->group)),
+                            reducer->step.args.entry.call.count);
     reducer->step.trace =
         gs_trace_start(GS_TRACE_STEP, reducer->state.current_step + 1, reducer->total_bytes);
     reducer->num_ready = 0;

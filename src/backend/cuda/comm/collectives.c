@@ -22,7 +22,7 @@ gradsync_status gs_cuda_collective(gs_cuda_group *group, const gs_logged_call *e
     if (call->count == 0)
         return GRADSYNC_OK;
     gs_stream_operation operation;
-    GS_TRY(gs_streams_open_behind(streams, stream, streams->nccl, true, &operation));
+    GS_TRY(gs_streams_open_behind(streams, stream, streams->nccl, GS_WATCHED, &operation));
     GS_TRY(gs_comm_run(&group->comm,
                        (gs_collective){call->kind, result ? result : data, call->count, call->dtype,
                                        call->op, call->root, result ? data : NULL}));
@@ -64,7 +64,7 @@ gradsync_status gs_cuda_all_to_all(gs_cuda_group *group, const gs_logged_call *e
     }
     size_t own_bytes = runs->send_counts[rank_info->rank] * size;
     gs_stream_operation operation;
-    GS_TRY(gs_streams_open_behind(streams, stream, streams->nccl, true, &operation));
+    GS_TRY(gs_streams_open_behind(streams, stream, streams->nccl, GS_WATCHED, &operation));
     if (own_bytes > 0)
         GS_CUDA(cudaMemcpyAsync(runs->receive + to, runs->send + from, own_bytes, cudaMemcpyDefault,
                                 streams->nccl));
@@ -109,7 +109,7 @@ static gradsync_status exchange_host_scalars(gs_cuda_group *group, const gs_call
     gs_scalars *host = group->host_scalars, *device = group->device_scalars;
     size_t bytes = offsetof(gs_scalars, values) + count * gs_dtype_size(call->dtype);
     gs_stream_operation operation;
-    GS_TRY(gs_streams_open(streams, streams->nccl, false, true, &operation));
+    GS_TRY(gs_streams_open(streams, streams->nccl, false, GS_WATCHED, &operation));
     GS_CUDA(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, streams->nccl));
     gs_call_kind kind = call->kind == GS_CALL_SCALARS ? GS_CALL_ALL_REDUCE : GS_CALL_BROADCAST;
     gs_batch batch = gs_batch_open(&group->comm);

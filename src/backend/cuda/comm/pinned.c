@@ -41,7 +41,7 @@ gradsync_status gs_cuda_copy_to_pinned(gs_cuda_group *group, const gs_copy_list 
                                        cudaStream_t stream) {
     gs_streams *streams = &group->streams;
     gs_stream_operation operation;
-    GS_TRY(gs_streams_open_behind(streams, stream, streams->flatten, false, &operation));
+    GS_TRY(gs_streams_open_behind(streams, stream, streams->flatten, GS_UNWATCHED, &operation));
     for (const gs_copy *copy = list->of; copy < list->of + list->count; copy++)
         GS_CUDA(cudaMemcpyAsync(copy->to, copy->from, copy->bytes, cudaMemcpyDefault,
                                 streams->flatten));

@@ -23,6 +23,7 @@ static gradsync_status check_progress(gs_comm *comm, gs_wait_state *waiting) {
         *waiting = (gs_wait_state){0};
         return gs_control_status(comm->streams->control);
     }
+    gs_status_add_wait(gs_control_status_page(comm->streams->control), poll_interval_s);
     GS_TRY(gs_streams_keep_waiting(comm->streams, waiting));
     return gs_comm_check(comm);
 }

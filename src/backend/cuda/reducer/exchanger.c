@@ -168,7 +168,7 @@ static gradsync_status run_transfers(gs_cuda_exchanger *self, gs_key_set *shapes
 static gradsync_status run_each_once(gs_cuda_exchanger *self, gs_key_set *shapes) {
     gs_streams *streams = &self->group->streams;
     gs_stream_operation operation;
-    GS_TRY(gs_streams_open(streams, streams->nccl, false, true, &operation));
+    GS_TRY(gs_streams_open(streams, streams->nccl, false, GS_WATCHED, &operation));
     if (self->work.layout->q_count > 0)
         GS_TRY(gs_cuda_low_rank_warm_up_products(self));
     if (streams->communicates) {
@@ -374,6 +374,8 @@ void gs_cuda_release(gs_cuda_exchanger *self) {
         (void)gs_control_propagate(control, leave_to_graphs(self, GS_BLOCK_UNTIL_DESTROY));
     }
     gs_registered_detach(self->group, &self->registered_staging);
+    if (self->group->streams.stepping_reducer == self)
+        self->group->streams.stepping_reducer = NULL;
     self->deferred_free = (gs_deferred_free){.destroy = destroy, .object = self};
     gs_cuda_free_when_safe(self->group, &self->deferred_free);
 }

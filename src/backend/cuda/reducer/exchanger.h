@@ -139,7 +139,7 @@ static inline gs_call_kind gs_reducing_call(const gs_dataflow *flow) {
 }
 
 /* Starts self->pipeline.operation on the flatten stream. The caller closes it, after a flush. */
-gradsync_status gs_pipeline_open(gs_cuda_exchanger *self, bool captured);
+gradsync_status gs_pipeline_open(gs_cuda_exchanger *self, bool captured, gs_watch watch);
 /* Queues a transfer. Its unflatten may be held back until the next run or flush. */
 gradsync_status gs_pipeline_run(gs_cuda_exchanger *self, const gs_transfer_op *op);
 /* Queues the unflatten that was held back, if any. */

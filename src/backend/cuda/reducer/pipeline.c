@@ -236,12 +236,12 @@ static gradsync_status run_in_range(gs_cuda_exchanger *self, const gs_transfer_o
     return status;
 }
 
-gradsync_status gs_pipeline_open(gs_cuda_exchanger *self, bool captured) {
+gradsync_status gs_pipeline_open(gs_cuda_exchanger *self, bool captured, gs_watch watch) {
     gs_streams *streams = &self->group->streams;
     /* The last operation's slots are free by now, and a capture may not wait for their events. */
     memset(self->pipeline.slot_is_used, 0, sizeof self->pipeline.slot_is_used);
     self->pipeline.in_flight.transfer = NULL;
-    return gs_streams_open(streams, streams->flatten, captured, true, &self->pipeline.operation);
+    return gs_streams_open(streams, streams->flatten, captured, watch, &self->pipeline.operation);
 }
 
 gradsync_status gs_pipeline_flush(gs_cuda_exchanger *self) {

@@ -51,7 +51,7 @@ gradsync_status gs_cuda_distribute(gs_cuda_exchanger *self, const gs_call *call,
     gs_index_range buckets = gs_plan_buckets_of(self->work.plan, ids);
     self->group->unverified |= streams->communicates;
     GS_TRY(gs_stream_wait(streams, stream, streams->flatten));
-    GS_TRY(gs_pipeline_open(self, call->flags & GS_CALL_CAPTURED));
+    GS_TRY(gs_pipeline_open(self, call->flags & GS_CALL_CAPTURED, GS_WATCHED));
     GS_TRY(gs_exchanger_update_sources(self, buckets.begin, buckets.end, streams->flatten));
     const gs_transfer *last = NULL;
     gs_transfers transfers = gs_transfers_holding(&self->staging, kind, buckets);
@@ -87,7 +87,7 @@ gradsync_status gs_cuda_pack(gs_cuda_exchanger *self, size_t bucket, void *flat,
                     .staging = flat,
                     .factor = factor};
     gs_stream_operation operation;
-    GS_TRY(gs_streams_open_behind(streams, stream, stream, false, &operation));
+    GS_TRY(gs_streams_open_behind(streams, stream, stream, GS_UNWATCHED, &operation));
     GS_TRY(gs_exchanger_update_sources(self, bucket, bucket + 1, stream));
     if (to_flat)
         GS_CUDA(gs_launch_flatten(&move, stream));
@@ -102,7 +102,7 @@ gradsync_status gs_cuda_checksums(gs_cuda_exchanger *self, uint64_t *checksums,
     size_t bytes = self->work.layout->num_tensors * sizeof *checksums;
     uint64_t *on_device = gs_device_buffer(self, GS_BUFFER_CHECKSUMS);
     gs_stream_operation operation;
-    GS_TRY(gs_streams_open_behind(streams, stream, stream, false, &operation));
+    GS_TRY(gs_streams_open_behind(streams, stream, stream, GS_UNWATCHED, &operation));
     GS_TRY(gs_exchanger_update_sources(self, 0, self->work.plan->num_buckets, stream));
     if (bytes > 0)
         GS_CUDA(cudaMemsetAsync(on_device, 0, bytes, stream));

@@ -42,7 +42,10 @@ gradsync_status gs_cuda_begin(gs_cuda_exchanger *self, const gs_step_args *step)
     self->awaits_weights =
         step->weighted && step->flow.scaling != GS_UNSCALED && streams->communicates;
     self->updated_buckets = 0;
-    GS_TRY(gs_pipeline_open(self, step->captured));
+    if (step->captured && !streams->stepping_reducer)
+        streams->stepping_reducer = self;
+    GS_TRY(gs_pipeline_open(self, step->captured,
+                            streams->stepping_reducer == self ? GS_WATCHED_STEP : GS_WATCHED));
     return step->captured ? GRADSYNC_OK : gs_timers_start(&self->timers, streams->flatten);
 }
 
@@ -318,7 +321,7 @@ gradsync_status gs_cuda_hold(gs_cuda_exchanger *self, const gs_step_args *step,
                              cudaStream_t stream) {
     gs_streams *streams = &self->group->streams;
     gs_stream_operation operation;
-    GS_TRY(gs_streams_open(streams, streams->flatten, false, false, &operation));
+    GS_TRY(gs_streams_open(streams, streams->flatten, false, GS_UNWATCHED, &operation));
     GS_TRY(gs_exchanger_update_sources(self, 0, self->work.plan->num_buckets, streams->flatten));
     gs_transfers transfers = gs_all_transfers(&self->staging, GS_TRANSFER_ALL);
     for (const gs_transfer *transfer = transfers.begin; transfer < transfers.end; transfer++) {
@@ -336,7 +339,7 @@ gradsync_status gs_cuda_clear_verdict(gs_cuda_exchanger *self, cudaStream_t stre
     gs_stream_operation operation;
     if (!self->base.verdict)
         return GRADSYNC_OK;
-    GS_TRY(gs_streams_open_behind(&self->group->streams, stream, stream, false, &operation));
+    GS_TRY(gs_streams_open_behind(&self->group->streams, stream, stream, GS_UNWATCHED, &operation));
     GS_CUDA(cudaMemsetAsync(self->base.verdict, 0, sizeof *self->base.verdict, stream));
     return gs_streams_close(&operation, stream, stream);
 }

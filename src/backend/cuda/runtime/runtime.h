@@ -106,7 +106,8 @@ typedef struct gs_signals {
     _Atomic uint64_t disagreed; /* set by a step that found that the ranks' calls differ */
     _Atomic uint64_t arrived[GS_REPORTING_STREAMS];
     /* A graph would freeze a transfer's number, so replays count themselves instead. */
-    _Atomic uint64_t replays_started, replays_ended;
+    _Atomic uint64_t replays_started[2]; /* of other operations, and of steps */
+    _Atomic uint64_t replays_ended;
 } gs_signals;
 
 #define GS_NO_CAPTURE (~0ULL)
@@ -127,8 +128,9 @@ typedef struct gs_streams {
     bool has_captured;             /* the application may not have ended that capture yet */
     gs_signals *signals;
     _Atomic uint64_t issued[GS_REPORTING_STREAMS]; /* what signals->arrived will reach */
-    pthread_mutex_t count_lock;                    /* guards counted_replays */
-    uint64_t counted_replays;
+    pthread_mutex_t count_lock;                    /* guards the next two */
+    uint64_t counted_replays, counted_steps;
+    const void *stepping_reducer;     /* the first exchanger that was captured, or NULL */
     _Atomic uint64_t arrived_in_time; /* 1 + the count of arrivals at the failure; 0 before it */
     int open_operations;
     uint64_t closed_operations;
@@ -159,18 +161,25 @@ gradsync_status gs_streams_wait_for_event(gs_streams *streams, cudaEvent_t event
 
 /* ---- Operations ------------------------------------------------------------------------------ */
 
+/* An operation must be watched if it waits for other ranks. */
+typedef enum gs_watch {
+    GS_UNWATCHED,
+    GS_WATCHED,
+    GS_WATCHED_STEP /* `gradsync status` counts its replays as steps */
+} gs_watch;
+
 typedef struct gs_stream_operation {
     gs_streams *streams;
     bool watched;           /* the watchdog times its transfers */
     uint64_t closed_before; /* streams->closed_operations when it was opened */
 } gs_stream_operation;
 
-/* Starts an operation on the stream `first`. It must be `watched` if it waits for other ranks. */
+/* Starts an operation on the stream `first`. */
 gradsync_status gs_streams_open(gs_streams *streams, cudaStream_t first, bool captured,
-                                bool watched, gs_stream_operation *operation);
+                                gs_watch watch, gs_stream_operation *operation);
 /* The same, behind the work on the caller's stream, and captured if that stream is. */
 gradsync_status gs_streams_open_behind(gs_streams *streams, cudaStream_t caller, cudaStream_t first,
-                                       bool watched, gs_stream_operation *operation);
+                                       gs_watch watch, gs_stream_operation *operation);
 /* Makes the watchdog wait for a transfer. A kernel that follows the transfer on `stream` must set
  * the mark, or a later mark of the same stream. `last` says that it ends the operation. */
 gs_progress_mark gs_streams_mark(const gs_stream_operation *operation, cudaStream_t stream,

@@ -157,11 +157,11 @@ gradsync_status gs_streams_wait_for_event(gs_streams *streams, cudaEvent_t event
 }
 
 gradsync_status gs_streams_open(gs_streams *streams, cudaStream_t first, bool captured,
-                                bool watched, gs_stream_operation *operation) {
+                                gs_watch watch, gs_stream_operation *operation) {
     /* A replay counts its operations with plain stores, so the open step's count comes first. */
     if (captured && streams->open_operations > 0)
         GS_TRY(gs_stream_wait(streams, streams->flatten, first));
-    *operation = (gs_stream_operation){streams, watched && streams->communicates,
+    *operation = (gs_stream_operation){streams, watch != GS_UNWATCHED && streams->communicates,
                                        streams->closed_operations};
     streams->open_operations++;
     streams->captured = captured;
@@ -169,16 +169,16 @@ gradsync_status gs_streams_open(gs_streams *streams, cudaStream_t first, bool ca
     GS_TRY(follow_closed_operations(streams, first));
     if (!captured || !operation->watched)
         return GRADSYNC_OK;
-    gs_progress_mark started = {(uint64_t *)&streams->signals->replays_started, 0};
-    return gs_streams_launch_mark(started, first);
+    _Atomic uint64_t *started = &streams->signals->replays_started[watch == GS_WATCHED_STEP];
+    return gs_streams_launch_mark((gs_progress_mark){(uint64_t *)started, 0}, first);
 }
 
 gradsync_status gs_streams_open_behind(gs_streams *streams, cudaStream_t caller, cudaStream_t first,
-                                       bool watched, gs_stream_operation *operation) {
+                                       gs_watch watch, gs_stream_operation *operation) {
     bool captured;
     GS_TRY(is_capturing(caller, &captured));
     GS_TRY(gs_stream_wait(streams, caller, first));
-    return gs_streams_open(streams, first, captured, watched, operation);
+    return gs_streams_open(streams, first, captured, watch, operation);
 }
 
 gs_progress_mark gs_streams_mark(const gs_stream_operation *operation, cudaStream_t stream,
@@ -228,7 +228,7 @@ bool gs_streams_awaits_ranks(const gs_streams *streams) {
     for (int on = 0; on < GS_REPORTING_STREAMS; on++)
         if (signals->arrived[on] != streams->issued[on])
             return true;
-    return signals->replays_ended != signals->replays_started;
+    return signals->replays_ended != signals->replays_started[0] + signals->replays_started[1];
 }
 
 static uint64_t count_arrivals(const gs_signals *signals) {
@@ -260,7 +260,11 @@ gradsync_status gs_streams_keep_waiting(gs_streams *streams, gs_wait_state *wait
 
 void gs_streams_count_replays(gs_streams *streams) {
     pthread_mutex_lock(&streams->count_lock);
-    uint64_t started = streams->signals->replays_started;
+    uint64_t steps = streams->signals->replays_started[1];
+    uint64_t started = streams->signals->replays_started[0] + steps;
+    gs_status_note_replays(gs_control_status_page(streams->control),
+                           steps - streams->counted_steps);
+    streams->counted_steps = steps;
     gs_control_add_progress(streams->control, started - streams->counted_replays);
     streams->counted_replays = started;
     pthread_mutex_unlock(&streams->count_lock);
@@ -309,7 +313,7 @@ gradsync_status gs_streams_await(gs_streams *streams) {
 
 gradsync_status gs_streams_await_behind(gs_streams *streams, cudaStream_t stream) {
     gs_stream_operation operation;
-    GS_TRY(gs_streams_open_behind(streams, stream, streams->flatten, false, &operation));
+    GS_TRY(gs_streams_open_behind(streams, stream, streams->flatten, GS_UNWATCHED, &operation));
     GS_TRY(gs_streams_close(&operation, streams->flatten, streams->flatten));
     return gs_streams_await(streams);
 }
