@@ -1,5 +1,5 @@
 """Times the stall of PyTorch's dcp.async_save, beside a take and a background save of the same
-sharded state in host memory. docs/snapshots.md has the method.
+sharded state in host memory. docs/performance.md has the figures.
 
     gradsync run -n 2 -- python bench/async_save.py NEW_DIRECTORY MIB
 """

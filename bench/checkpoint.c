@@ -1,5 +1,5 @@
 /* Times checkpoints in host memory beside a plain write, with fsync, and a plain read of the same
- * bytes by rank 0. docs/checkpoints.md has the method. */
+ * bytes by rank 0. docs/performance.md has the figures. */
 #include "base/portable.h"
 #include "base/system.h"
 

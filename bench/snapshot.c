@@ -1,5 +1,5 @@
 /* Times snapshots of a sharded state in host memory, beside a memcpy of a rank's share and beside
- * checkpoints. docs/snapshots.md has the method. */
+ * checkpoints. docs/performance.md has the figures. */
 #include "base/portable.h"
 #include "base/system.h"
 

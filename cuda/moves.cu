@@ -4,6 +4,8 @@
 #include "walk.cuh"
 
 // Three blocks on a multiprocessor leave 80 registers a thread: enough for one tile of floats.
+// A warp issues all 4 KiB of its tile's loads at once, so an H100 has 132 x 24 x 4 KiB = 13 MB in
+// flight. At an assumed latency of 800 ns, its 3.35 TB/s need 2.7 MB.
 // CUDA 12 needs a few more for sm_120, whose slower memory two blocks keep busy.
 #if __CUDA_ARCH__ >= 1200
 constexpr unsigned MAX_BLOCKS = 2;
