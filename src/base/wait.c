@@ -3,6 +3,7 @@
 #include "base/log.h"
 
 #include <stdatomic.h>
+#include <stdio.h>
 #include <time.h>
 
 /* ---- Clocks ---------------------------------------------------------------------------------- */
@@ -69,6 +70,8 @@ bool gs_wait_has_grown_long(gs_wait *wait) {
 }
 
 gradsync_status gs_wait_check(gs_wait *wait, int rank, const char *awaited) {
+    if (wait->shown)
+        snprintf(wait->shown->text, sizeof wait->shown->text, "%s", awaited);
     if (gs_interrupt_is_requested(wait->interrupt))
         return gs_interrupt_error(wait->interrupt, rank);
     if (gs_wait_left_s(wait) <= 0)

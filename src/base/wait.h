@@ -46,6 +46,7 @@ typedef struct gs_wait {
     double timeout_s;
     gs_interrupt *interrupt; /* may be NULL */
     bool warned;
+    gs_strbuf *shown; /* if not NULL, gs_wait_check() keeps what is awaited there */
 } gs_wait;
 
 static inline gs_wait gs_wait_start(double timeout_s, gs_interrupt *interrupt) {

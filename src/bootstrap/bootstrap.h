@@ -25,6 +25,14 @@ typedef enum gs_rendezvous_kind {
     GS_RENDEZVOUS_TORCH_STORE /* other ranks read an id from the store at `host` and `port` */
 } gs_rendezvous_kind;
 
+/* Where a group with min_workers stands in its job, for `gradsync status`. */
+typedef struct gs_job_place {
+    uint64_t job; /* the same in all generations; 0 without min_workers */
+    uint64_t generation, recoveries;
+    int32_t seat, seats;
+    bool is_newcomer, is_recovering;
+} gs_job_place;
+
 typedef struct gs_rendezvous {
     int rank, size;
     int local_rank; /* -1 if the launcher gives none */
@@ -39,6 +47,7 @@ typedef struct gs_rendezvous {
     gs_addresses addresses; /* an id has these in place of `host` */
     bool from_id;
     const int *job_ranks; /* for a part, each rank's number in the whole job; else NULL */
+    gs_job_place place;
 } gs_rendezvous;
 
 /* The number by which messages name a rank. */

@@ -1,18 +1,12 @@
 /* Which ranks the others wait for, and the words that name them. */
+#include "control/protocol.h"
 #include "control/status.h"
+
+#include <inttypes.h>
 
 enum {
     RANKS_NAMED = 8
 };
-
-/* The kinds of rank that can hold the others up. The first that any rank has is the cause. */
-static const gs_contact causes[] = {GS_CONTACT_ABSENT, GS_CONTACT_SILENT, GS_CONTACT_ANSWERS};
-
-typedef struct delay {
-    gs_contact cause; /* ranks that answer are the cause only if they are behind */
-    const gs_position *slowest, *fastest;
-    int ranks;
-} delay;
 
 static bool is_before(const gs_position *a, const gs_position *b) {
     if (a->calls != b->calls)
@@ -24,34 +18,34 @@ void gs_describe_rank(gs_strbuf *buffer, int job_rank, const gs_identity *identi
     gs_strbuf_add(buffer, "rank %d (process %d on %s)", job_rank, identity->pid, identity->host);
 }
 
-static bool is_delayed(const gs_rank_summary *rank, const delay *found) {
-    if (found->cause != GS_CONTACT_ANSWERS)
-        return rank->contact == found->cause;
-    return rank->contact != GS_CONTACT_UNKNOWN && !is_before(found->slowest, &rank->position) &&
-           is_before(&rank->position, found->fastest);
-}
-
-static delay find_delay(const gs_rank_summary *ranks, int size) {
-    static const gs_position start = {0}, end = {.calls = UINT64_MAX};
-    delay found = {.slowest = &end, .fastest = &start};
+const gs_rank_summary *gs_mark_awaited(gs_rank_summary *ranks, int size) {
+    const gs_rank_summary *slowest = NULL, *furthest = ranks;
     for (const gs_rank_summary *rank = ranks; rank < ranks + size; rank++) {
-        if (rank->contact != GS_CONTACT_UNKNOWN && is_before(&rank->position, found.slowest))
-            found.slowest = &rank->position;
-        if (is_before(found.fastest, &rank->position))
-            found.fastest = &rank->position;
+        if (rank->contact != GS_CONTACT_UNKNOWN &&
+            (!slowest || is_before(&rank->position, &slowest->position)))
+            slowest = rank;
+        if (is_before(&furthest->position, &rank->position))
+            furthest = rank;
     }
-    for (size_t i = 0; i < sizeof causes / sizeof *causes && found.ranks == 0; i++) {
-        found.cause = causes[i];
-        for (int rank = 0; rank < size; rank++)
-            found.ranks += is_delayed(&ranks[rank], &found);
+    /* The first of these that any rank is, is the cause. */
+    enum {
+        ABSENT,
+        SILENT,
+        BEHIND,
+        CAUSES
+    };
+    for (int cause = ABSENT, marked = 0; cause < CAUSES && marked == 0; cause++) {
+        for (gs_rank_summary *rank = ranks; rank < ranks + size; rank++) {
+            if (cause != BEHIND)
+                rank->is_awaited =
+                    rank->contact == (cause == ABSENT ? GS_CONTACT_ABSENT : GS_CONTACT_SILENT);
+            else if (slowest && rank->contact != GS_CONTACT_UNKNOWN)
+                rank->is_awaited = !is_before(&slowest->position, &rank->position) &&
+                                   is_before(&rank->position, &furthest->position);
+            marked += rank->is_awaited;
+        }
     }
-    return found;
-}
-
-void gs_find_awaited(const gs_rank_summary *ranks, int size, bool *is_awaited) {
-    delay found = find_delay(ranks, size);
-    for (int rank = 0; rank < size; rank++)
-        is_awaited[rank] = is_delayed(&ranks[rank], &found);
+    return furthest;
 }
 
 static void add_delayed(gs_strbuf *buffer, const gs_rank_summary *rank) {
@@ -75,30 +69,45 @@ static bool spans_machines(const gs_rank_summary *ranks, int size) {
     return false;
 }
 
-gs_strbuf gs_describe_awaited(const gs_rank_summary *ranks, int size, const char *advice) {
+/* Replays of a graph make no calls, so then only the steps show the difference. */
+static void add_furthest(gs_strbuf *buffer, const gs_rank_summary *awaited,
+                         const gs_rank_summary *furthest) {
+    char text[GS_CALL_TEXT_SIZE];
+    gs_strbuf_add(buffer, ". The others have reached %s",
+                  gs_call_describe(&furthest->position.last, text));
+    if (gs_same_call(&awaited->position.last, &furthest->position.last) &&
+        awaited->activity.step < furthest->activity.step)
+        gs_strbuf_add(buffer, ", but they are at step %" PRIu64 " and rank %d at step %" PRIu64,
+                      furthest->activity.step, awaited->job_rank, awaited->activity.step);
+}
+
+gs_strbuf gs_describe_awaited(const gs_rank_summary *ranks, int size,
+                              const gs_rank_summary *furthest, const char *advice) {
     char text[GS_CALL_TEXT_SIZE];
     gs_strbuf buffer = {0};
-    delay found = find_delay(ranks, size);
-    const char *furthest = gs_call_describe(&found.fastest->last, text);
-    if (found.ranks == 0) {
-        gs_strbuf_add(&buffer, "the transfer itself: every rank is running and has reached %s",
-                      furthest);
-        if (spans_machines(ranks, size))
-            gs_strbuf_add(&buffer,
-                          ". Check the network between the machines, and NCCL_SOCKET_IFNAME");
+    const gs_rank_summary *first = NULL;
+    int count = 0;
+    for (const gs_rank_summary *rank = ranks; rank < ranks + size; rank++) {
+        if (!rank->is_awaited || ++count > RANKS_NAMED)
+            continue;
+        gs_strbuf_add(&buffer, "%s", first ? "; and for " : "");
+        add_delayed(&buffer, rank);
+        first = first ? first : rank;
+    }
+    if (count > RANKS_NAMED)
+        gs_strbuf_add(&buffer, "; and for %d more", count - RANKS_NAMED);
+    if (first && first->contact == GS_CONTACT_ABSENT)
+        gs_strbuf_add(&buffer, "%s", advice);
+    if (!furthest)
+        return buffer;
+    if (first) {
+        if (furthest->position.calls > 0)
+            add_furthest(&buffer, first, furthest);
         return buffer;
     }
-    for (int rank = 0, named = 0; rank < size && named < RANKS_NAMED; rank++) {
-        if (!is_delayed(&ranks[rank], &found))
-            continue;
-        gs_strbuf_add(&buffer, "%s", named++ > 0 ? "; and for " : "");
-        add_delayed(&buffer, &ranks[rank]);
-    }
-    if (found.ranks > RANKS_NAMED)
-        gs_strbuf_add(&buffer, "; and for %d more", found.ranks - RANKS_NAMED);
-    if (found.cause == GS_CONTACT_ABSENT)
-        gs_strbuf_add(&buffer, "%s", advice);
-    if (found.fastest->calls > 0 && found.ranks < size)
-        gs_strbuf_add(&buffer, ". The others have reached %s", furthest);
+    gs_strbuf_add(&buffer, "the transfer itself: every rank is running and has reached %s",
+                  gs_call_describe(&furthest->position.last, text));
+    if (spans_machines(ranks, size))
+        gs_strbuf_add(&buffer, ". Check the network between the machines, and NCCL_SOCKET_IFNAME");
     return buffer;
 }

@@ -87,13 +87,14 @@ void gs_failure_adopt(gs_control *control, const gs_failure *failure) {
     control->failure.message = gs_family_label(control, failure);
     gs_family_fail(control, status_here(control, failure), NULL, failure->message.text);
     control->failure.failed_at = gs_running_time();
-    gs_status_publish_failure(control);
+    gs_status_publish_failure(control, failure->status);
     if (control->failure.notify)
         control->failure.notify(control->failure.notify_context);
     control->report.flags |= GS_REPORT_NOTIFIED;
     gs_heartbeat_send(control);
+    gs_log_level level = failure->status == GRADSYNC_ERR_JOINED ? GS_LOG_INFO : GS_LOG_ERROR;
     control->failure.log_line =
-        gs_log_start(GS_LOG_ERROR, gs_own_job_rank(control), control->failure.message.text);
+        gs_log_start(level, gs_own_job_rank(control), control->failure.message.text);
     control->failure.status = status_here(control, failure);
     pthread_cond_broadcast(&control->changed);
 }
@@ -118,7 +119,8 @@ gs_strbuf gs_describe_silent_hub(const gs_control *control) {
                       hub.job_rank, gs_call_describe(&hub.position.last, text));
     } else {
         hub.contact = GS_CONTACT_SILENT;
-        buffer = gs_describe_awaited(&hub, 1, "");
+        hub.is_awaited = true;
+        buffer = gs_describe_awaited(&hub, 1, NULL, "");
     }
     return buffer;
 }

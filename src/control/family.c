@@ -51,6 +51,7 @@ void gs_control_relate(gs_control *part, gs_control *parent, const char *name) {
     pthread_mutex_lock(&part->lock);
     gs_format(part->family_link.name, sizeof part->family_link.name, "%s", name);
     gs_make_plain(part->family_link.name);
+    memcpy(gs_control_status_page(part)->name, part->family_link.name, GS_GROUP_NAME_SIZE);
     pthread_mutex_unlock(&part->lock);
     add_member(parent->family_link.family, part);
 }

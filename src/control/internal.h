@@ -135,7 +135,6 @@ typedef struct gs_member {
 typedef struct gs_status_state {
     gs_status_file file;
     double recent_s, recent_wait_s, counted_s;
-    bool has_stepped;
 } gs_status_state;
 
 /* The control thread. It belongs to control.c. */
@@ -151,10 +150,6 @@ typedef struct gs_fork_list_entry {
     bool is_forked_copy;
     atomic_bool uses_caller_memory;
 } gs_fork_list_entry;
-
-enum {
-    GS_GROUP_NAME_SIZE = 128
-};
 
 /* The group's place among related groups. It belongs to family.c. */
 typedef struct gs_family_link {
@@ -297,7 +292,7 @@ uint64_t gs_status_name_group(const gs_status_page *page);
 
 /* The control thread calls this at each tick. */
 void gs_status_publish(gs_control *control);
-void gs_status_publish_failure(gs_control *control);
+void gs_status_publish_failure(gs_control *control, gradsync_status status);
 /* Returns false if the group has no such ranks. */
 bool gs_status_publish_ranks(gs_control *control, const gs_summaries *part, size_t count);
 

@@ -81,7 +81,9 @@ static gradsync_status connect_member(const gs_rendezvous *rendezvous, gs_wait *
     gs_connection hub;
     gs_status_file joining;
     bool has_page = gs_status_file_open(rendezvous, &joining) == GRADSYNC_OK;
+    wait->shown = has_page ? &joining.page->awaited : NULL;
     gradsync_status status = gs_connect_to_rank0(rendezvous, wait, &hub);
+    wait->shown = NULL;
     gs_status_file_close(&joining);
     GS_TRY(status);
     status = has_page ? gs_control_create(rendezvous, wait, control)

@@ -227,7 +227,7 @@ gs_rank_summary gs_summary_of_hub(const gs_control *control) {
     const gs_member *member = &control->member;
     gs_rank_summary hub = {.identity = member->hub_identity,
                            .position = member->hub_status.hub,
-                           .activity.gpu = -1,
+                           .activity = {.gpu = -1, .seat = -1},
                            .job_rank = gs_job_rank(&control->rank_info, 0),
                            .contact = member->uplink.is_open ? GS_CONTACT_SILENT : GS_CONTACT_LOST,
                            .is_exact = member->uplink.is_local};

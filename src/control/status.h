@@ -19,13 +19,15 @@ typedef struct gs_position {
 
 /* What a rank is doing. It has durations and no times, since each machine has its own clock. */
 typedef struct gs_activity {
-    uint64_t step; /* the latest that it has begun, or 0 */
+    uint64_t step;       /* the latest that it has begun, or 0 */
+    uint64_t call_order; /* of its last call among those of its process, in any group */
     float steps_per_s;
     float since_step_s, since_call_s;
     float waited_s;   /* in its present wait; 0 unless it is in one */
     float wait_share; /* of the last few seconds, the part in which it waited for other ranks */
     int16_t gpu;      /* or -1 */
-    uint16_t is_recovering;
+    int16_t seat;     /* with min_workers, the rank that the launcher gave it; else -1 */
+    uint32_t is_recovering;
 } gs_activity;
 
 typedef enum gs_contact {
@@ -44,15 +46,18 @@ typedef struct gs_rank_summary {
     gs_activity activity;
     int32_t job_rank; /* the number by which messages name it */
     uint16_t contact;
-    uint16_t is_exact; /* its last call is from shared memory, and not from a report */
+    uint8_t is_exact; /* its last call is from shared memory, and not from a report */
+    uint8_t is_awaited;
 } gs_rank_summary;
 
 /* Appends text such as "rank 3 (process 4711 on node7)". */
 void gs_describe_rank(gs_strbuf *buffer, int job_rank, const gs_identity *identity);
-/* Sets `is_awaited` for each rank that the others wait for. */
-void gs_find_awaited(const gs_rank_summary *ranks, int size, bool *is_awaited);
-/* Completes "waiting for ...". The advice follows ranks that have not joined. */
-gs_strbuf gs_describe_awaited(const gs_rank_summary *ranks, int size, const char *advice);
+/* Sets each rank's `is_awaited`, and returns the rank that has come furthest. */
+const gs_rank_summary *gs_mark_awaited(gs_rank_summary *ranks, int size);
+/* Completes "waiting for ..." with the marked ranks. `furthest` may be NULL if there are any. The
+ * advice follows ranks that have not joined. */
+gs_strbuf gs_describe_awaited(const gs_rank_summary *ranks, int size,
+                              const gs_rank_summary *furthest, const char *advice);
 
 /* ---- The last call --------------------------------------------------------------------------- */
 
@@ -80,6 +85,10 @@ gs_call gs_last_call_read(const gs_last_call_slot *slot);
 /* Change the upper half whenever a field's meaning changes. */
 #define GS_STATUS_PAGE_FORMAT (UINT64_C(1) << 32 | sizeof(gs_status_page))
 
+enum {
+    GS_GROUP_NAME_SIZE = 128
+};
+
 typedef struct gs_step_mark {
     _Atomic uint64_t steps;
     _Atomic double at;
@@ -94,16 +103,17 @@ typedef struct gs_status_page {
     uint64_t key_name;
     _Atomic uint64_t group;
     atomic_int gpu;
+    char name[GS_GROUP_NAME_SIZE]; /* of a part */
+    gs_job_place place;
 
-    /* These are 0 without min_workers. */
-    _Atomic uint64_t job, generation, recoveries;
-    atomic_int seats;
-    atomic_bool is_newcomer;
+    /* While it joins or recovers, a rank says what for in the words of its timeout. */
     _Atomic double recovering_since;
+    gs_strbuf awaited;
 
     /* The rank's calls, steps and waits write these. */
     gs_last_call_slot last_call;
     _Atomic double called_at;
+    _Atomic uint64_t call_order;
     _Atomic uint64_t step;
     gs_step_mark latest_step, rate_marks[2];
     _Atomic double waiting_since, waiting_seen_at, waited_s;
@@ -112,7 +122,7 @@ typedef struct gs_status_page {
     _Atomic double alive_at; /* 0 if there is no such thread */
     _Atomic uint64_t setups, progress;
     _Atomic double wait_share;
-    atomic_bool has_failed; /* `failure` is constant from then on */
+    _Atomic gradsync_status status; /* `failure` is constant once this shows it */
     gs_strbuf failure;
 
     /* A reader asks for `ranks` by adding 1 to `requests`, and `answered` then follows. */

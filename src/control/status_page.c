@@ -16,7 +16,10 @@ static const double window_s = 5;
 static const double shortest_wait_s = 0.1, quiet_wait_s = 0.25;
 
 enum {
-    SPARE_DESCRIPTORS = 32
+    SPARE_DESCRIPTORS = 32,
+    /* Until then a group is starting up, or waits for a replacement that does. */
+    FIRST_STEPS = 3,
+    FIRST_CALLS = 50
 };
 
 #define GET(field) atomic_load_explicit(&(field), memory_order_relaxed)
@@ -87,6 +90,8 @@ gradsync_status gs_status_file_open(const gs_rendezvous *rendezvous, gs_status_f
     if (rendezvous->size == 1)
         page->group = gs_status_name_group(page);
     page->gpu = -1;
+    page->place = rendezvous->place;
+    page->recovering_since = rendezvous->place.is_recovering ? page->created_at : 0;
     page->format = GS_STATUS_PAGE_FORMAT;
     file->page = page;
     return GRADSYNC_OK;
@@ -114,6 +119,11 @@ void gs_status_file_detach(gs_status_file *file) {
 /* ---- Calls, steps and waits ------------------------------------------------------------------ */
 
 void gs_status_note_call(gs_status_page *page, const gs_call *call) {
+    /* Only ranks that are threads can lose a count, and each one's own order still holds. */
+    static _Atomic uint64_t calls_of_process;
+    uint64_t order = gs_max(GET(calls_of_process), GET(page->call_order)) + 1;
+    SET(calls_of_process, order);
+    SET(page->call_order, order);
     gs_last_call_write(&page->last_call, GET(page->last_call.index) + 1, call);
     SET(page->called_at, gs_coarse_now());
 }
@@ -189,12 +199,14 @@ gs_activity gs_status_activity(const gs_status_page *page) {
         waiting_since = page->created_at;
     double since_step_s = now - fmax(stepped_at, page->created_at);
     return (gs_activity){.step = page->step,
+                         .call_order = page->call_order,
                          .steps_per_s = (float)step_rate(page, since_step_s),
                          .since_step_s = (float)since_step_s,
                          .since_call_s = (float)(now - called_at),
                          .waited_s = waiting_since > 0 ? (float)(now - waiting_since) : 0,
                          .wait_share = (float)page->wait_share,
                          .gpu = (int16_t)page->gpu,
+                         .seat = (int16_t)(page->place.job ? page->place.seat : -1),
                          .is_recovering = recovering_since > 0};
 }
 
@@ -211,16 +223,20 @@ static void write_summaries(gs_status_page *page, gs_rank_summary *to, const gs_
     page->version++;
 }
 
-/* Older waits fade out. Those before the first step are dropped, since they are the start-up's. */
+/* Older waits fade out. */
 static void update_wait_share(gs_status_state *state, gs_status_page *page, double now) {
-    double waited_s = page->waited_s, passed_s = page->alive_at > 0 ? now - page->alive_at : 0;
-    double kept = window_s / (window_s + passed_s);
-    bool has_stepped = page->latest_step.steps > 0, restarts = has_stepped != state->has_stepped;
-    state->recent_wait_s = restarts ? 0 : state->recent_wait_s * kept + waited_s - state->counted_s;
-    state->recent_s = restarts ? 0 : state->recent_s * kept + passed_s;
+    uint64_t steps = page->latest_step.steps;
+    double waited_s = page->waited_s, passed_s = now - page->alive_at;
+    if (page->alive_at > 0 &&
+        (steps > 0 ? steps > FIRST_STEPS : page->last_call.index > FIRST_CALLS)) {
+        double kept = window_s / (window_s + passed_s);
+        state->recent_wait_s = state->recent_wait_s * kept + waited_s - state->counted_s;
+        state->recent_s = state->recent_s * kept + passed_s;
+    } else {
+        state->recent_wait_s = state->recent_s = 0;
+    }
     state->counted_s = waited_s;
-    state->has_stepped = has_stepped;
-    page->wait_share = fmin(state->recent_wait_s / fmax(state->recent_s, 1), 1);
+    page->wait_share = fmin(state->recent_wait_s / fmax(state->recent_s, window_s / 2), 1);
 }
 
 void gs_status_publish(gs_control *control) {
@@ -234,10 +250,10 @@ void gs_status_publish(gs_control *control) {
     write_summaries(page, &page->hub, &hub, 1);
 }
 
-void gs_status_publish_failure(gs_control *control) {
+void gs_status_publish_failure(gs_control *control, gradsync_status status) {
     gs_status_page *page = gs_control_status_page(control);
     page->failure = control->failure.message;
-    page->has_failed = true;
+    page->status = status;
 }
 
 bool gs_status_publish_ranks(gs_control *control, const gs_summaries *part, size_t count) {

@@ -139,9 +139,7 @@ static gs_place take_place(gs_agent *agent) {
         agent->local_rank = local_rank_of(agent);
     gs_place place = {.is_member = rank >= 0,
                       .rendezvous = {.size = 1, .local_rank = agent->local_rank},
-                      .job = view->job,
                       .generation = view->generation,
-                      .seats = view->seats,
                       .incarnation = agent->self.incarnation,
                       .changes = view->changes,
                       .lost = view->lost,

@@ -107,10 +107,10 @@ static inline double gs_silence_s(double timeout_s) {
 typedef struct gs_place {
     bool is_member;           /* false for a newcomer, whose rendezvous is for itself alone */
     gs_rendezvous rendezvous; /* of the generation's control channel */
-    uint64_t job, generation;
+    uint64_t generation;
     uint64_t incarnation;           /* changes if the job has gone on without this process */
     uint64_t changes, lost, joined; /* totals since the job began */
-    int seats, first_machines;
+    int first_machines;
     bool is_restart; /* on all founders of a job, if gs_is_restart() held for any of them */
 } gs_place;
 

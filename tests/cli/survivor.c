@@ -8,7 +8,8 @@
  * with closedRANK and hold-exitRANK once it has destroyed its group.
  *
  * With STEPS a reducer steps too. The rank then waits before step 6 while hold-stepRANK exists, and
- * with SLOW it takes its time before each. With HIDES it cannot share its status page. */
+ * with SLOW it takes its time before each. With PAIRS two ranks meet before each step, unless one
+ * has OMITS_BARRIER. With HIDES it cannot share its status page. */
 #include "base/system.h"
 #include "cli/measure/measure.h"
 #include "control/status.h"
@@ -99,12 +100,15 @@ static gradsync_reducer *make_reducer(const cli_member *member, char **gradient)
     return reducer;
 }
 
-static gradsync_status step(const cli_member *member, gradsync_reducer *reducer) {
+static gradsync_status step(const cli_member *member, gradsync_reducer *reducer,
+                            gradsync_group *pair) {
     static int steps;
     if (++steps == 6)
         pause_at("stepped", "hold-step");
     if (getenv("SLOW"))
         gs_sleep(0.1);
+    if (pair && !getenv("OMITS_BARRIER"))
+        GS_TRY(gradsync_barrier(pair));
     GS_TRY(gradsync_reducer_finish(reducer, member->stream));
     return gradsync_wait(member->group);
 }
@@ -127,9 +131,12 @@ int main(void) {
     double largest = 0;
     gradsync_tensor state = {sizeof state, "largest", &largest, 1, GRADSYNC_F64, .on_host = true};
     recover(&member, &state);
+    gradsync_group *pair = NULL;
+    if (getenv("PAIRS"))
+        check(gradsync_group_split(member.group, member.rank / 2, 0, "pair", &pair));
     for (; !must_leave; gs_sleep(0.01)) {
         double values[] = {strtod(variable("GRADIENT", "1"), NULL), access("stop", F_OK) == 0};
-        if ((reducer && step(&member, reducer) != GRADSYNC_OK) ||
+        if ((reducer && step(&member, reducer, pair) != GRADSYNC_OK) ||
             gradsync_all_reduce_scalars(member.group, values, 2, GRADSYNC_MAX) != GRADSYNC_OK) {
             recover(&member, &state);
             continue;
@@ -141,6 +148,7 @@ int main(void) {
     printf("rank %s ends as %d of %d with %g\n", variable("RANK", "0"), gradsync_rank(member.group),
            gradsync_num_workers(member.group), largest);
     pause_at("ended", "hold-end");
+    gradsync_group_destroy(pair);
     gradsync_reducer_destroy(reducer);
     member.memory->release(gradient);
     cli_member_close(&member);

@@ -127,7 +127,7 @@ Test(status, answers_whichever_ranks_are_stopped) {
     expect_text(text, "\n 1 node %d %s waiting 6 ", ranks[1], gpu_of(1));
 
     kill(ranks[1], SIGSTOP);
-    await_status("", "The job cannot go on without rank 0");
+    await_status("", "Every rank is stopped.");
     for (int rank = 0; rank < 3; rank++)
         kill(ranks[rank], SIGCONT);
     unlink("hold-step0");
@@ -150,17 +150,45 @@ Test(status, learns_of_other_machines_from_rank_0) {
     kill(ranks[0], SIGSTOP);
     text = await_status("", "stopped or cut off");
     expect_text(text, "\n 0 %s %d - silent 6 - step 6 of reducer 0\n", host, ranks[0]);
-    expect_text(text, "Only rank 0 could tell of these ranks: 1.");
+    expect_text(text, "Not seen from here: rank(s) 1.");
 }
 
 Test(status, shows_a_job_that_is_still_joining) {
     pid_t ranks[] = {0, start_rank(1, 3, ""), 0};
-    await_status("", "for its 3 ranks to meet; this machine has 1 of them");
+    await_status("", " s for rank 0");
     ranks[0] = start_rank(0, 3, "");
     const char *text = await_status("", "for rank 2, which has not joined.");
     expect_text(text, "\n 2 - - - silent - - (has not joined)\n");
     ranks[2] = start_rank(2, 3, "");
     expect_good_end(ranks, 3);
+}
+
+Test(status, names_the_missing_rank_of_a_job_that_can_recover) {
+    setenv("GRADSYNC_MIN_WORKERS", "2", 1);
+    start_rank(0, 3, "");
+    start_rank(1, 3, "");
+    await_status("", " s for rank 2 to start");
+}
+
+/* Ranks 0 and 1 form one pair, and ranks 2 and 3 the other. */
+Test(status, blames_no_rank_that_waits_in_another_group) {
+    pid_t ranks[4];
+    setenv("PAIRS", "1", 1);
+    write_file("hold-step2", "");
+    start_ranks(ranks, 4);
+    const char *text = await_status("", "The others have reached barrier.");
+    expect_text(text, "most awaited: rank 2\n");
+    expect_text(text, " s barrier in group \"pair\"\n");
+    cr_expect_null(strstr(text, "for rank 3"), "%s", text);
+}
+
+Test(status, finds_ranks_that_wait_for_each_other) {
+    setenv("PAIRS", "1", 1);
+    start_rank(0, 2, "");
+    start_rank(1, 2, "OMITS_BARRIER=1");
+    const char *text = await_status("", "for each other in different groups");
+    expect_text(text, ") is in barrier");
+    expect_text(text, ") is in step 1 of reducer 0");
 }
 
 Test(status, follows_a_job_through_a_recovery) {
@@ -171,13 +199,14 @@ Test(status, follows_a_job_through_a_recovery) {
     start_ranks(ranks, 3);
     await_status("", "The others have reached step 6");
     kill(ranks[1], SIGKILL);
-    const char *text = await_status("", "The job has been recovering for");
-    expect_text(text, "from this failure: rank 1 (process %d on node) died", ranks[1]);
+    const char *text = await_status("", ", and waits for rank 0");
+    expect_text(text, "The failure: rank 1 (process %d on node) died", ranks[1]);
     expect_text(text, "\n 1 node %d %s lost 6 ", ranks[1], gpu_of(1));
     expect_text(text, "step 6 of reducer 0 (recovering)\n");
 
     unlink("hold-step0");
-    text = await_status("", "The job has lost 1 of its 3 ranks");
+    text = await_status("", "The job has lost 1 of its 3 ranks, started as rank 1.");
+    expect_text(text, "\n 1 (was 2) node %d ", ranks[2]);
     expect_text(text, " 2 ranks, ");
     expect_text(text, ", 1 recovery");
     ranks[1] = start_rank(1, 3, "GRADSYNC_REPLACEMENT=1");

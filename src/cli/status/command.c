@@ -47,11 +47,17 @@ static const char *note_on(const gs_rank_summary *rank) {
 }
 
 /* A single rank's steps make no call, and a rank that has not joined has made none. */
-static const char *last_call_of(const gs_rank_summary *rank, char text[GS_CALL_TEXT_SIZE]) {
-    bool has_none = rank->position.last.kind == GS_CALL_JOIN && rank->activity.step > 0;
-    return has_none || rank->contact == GS_CONTACT_ABSENT
-               ? NULL
-               : gs_call_describe(&rank->position.last, text);
+static gs_strbuf last_call_of(const cli_job *job, int index) {
+    char text[GS_CALL_TEXT_SIZE];
+    const gs_rank_summary *rank = &job->ranks[index];
+    gs_strbuf call = {0};
+    if (rank->contact == GS_CONTACT_ABSENT ||
+        (job->size == 1 && rank->position.last.kind == GS_CALL_JOIN && rank->activity.step > 0))
+        return call;
+    gs_strbuf_add(&call, "%s", gs_call_describe(&rank->position.last, text));
+    if (*job->call_groups[index])
+        gs_strbuf_add(&call, " in group \"%s\"", job->call_groups[index]);
+    return call;
 }
 
 /* ---- JSON ------------------------------------------------------------------------------------ */
@@ -61,8 +67,9 @@ static void json_field(const char *key, const char *text, double number) {
     cli_write_json_value(stdout, text, number);
 }
 
-static void json_rank(const gs_rank_summary *rank) {
-    char call[GS_CALL_TEXT_SIZE];
+static void json_rank(const cli_job *job, int index) {
+    const gs_rank_summary *rank = &job->ranks[index];
+    gs_strbuf call = last_call_of(job, index);
     const gs_activity *activity = &rank->activity;
     bool has_process = rank->identity.pid > 0;
     printf("{\"rank\": %d", rank->job_rank);
@@ -71,9 +78,11 @@ static void json_rank(const gs_rank_summary *rank) {
     json_field("gpu", NULL, activity->gpu >= 0 ? (double)activity->gpu : NAN);
     json_field("state", state_names[state_of(rank)], 0);
     json_field("step", NULL, (double)activity->step);
-    json_field("last_call", last_call_of(rank, call), NAN);
+    json_field("last_call", call.text[0] ? call.text : NULL, NAN);
+    json_field("calls", NULL, (double)rank->position.calls);
     json_field("waited_s", NULL, round(activity->waited_s * 100.0) / 100);
     json_field("wait_share", NULL, round(activity->wait_share * 100.0) / 100);
+    json_field("started_as", NULL, activity->seat >= 0 ? activity->seat : rank->job_rank);
     json_field("note", note_on(rank), NAN);
     putchar('}');
 }
@@ -92,7 +101,7 @@ static void json_job(const cli_job *job) {
         if (state_of(&job->ranks[rank]) == UNSEEN)
             continue;
         fputs(written++ ? ", " : "", stdout);
-        json_rank(&job->ranks[rank]);
+        json_rank(job, rank);
     }
     fputs("]}", stdout);
 }
@@ -112,29 +121,39 @@ enum {
 };
 
 typedef struct row {
-    char cells[COLUMNS][GS_CALL_TEXT_SIZE + 32];
+    char cells[COLUMNS][GS_CALL_TEXT_SIZE + GS_GROUP_NAME_SIZE + 48];
 } row;
 
 #define SET_CELL(made, column, ...)                                                                \
     snprintf((made)->cells[column], sizeof(made)->cells[column], __VA_ARGS__)
 
-static row row_of_rank(const gs_rank_summary *rank) {
-    char text[GS_CALL_TEXT_SIZE];
+/* A job without a reducer shows its progress by its calls. */
+static uint64_t progress_of(const cli_job *job, int rank) {
+    return isnan(job->steps_per_s) ? job->ranks[rank].position.calls
+                                   : job->ranks[rank].activity.step;
+}
+
+static row row_of_rank(const cli_job *job, int index) {
+    const gs_rank_summary *rank = &job->ranks[index];
     const gs_activity *activity = &rank->activity;
-    const char *note = note_on(rank), *call = last_call_of(rank, text);
+    const char *note = note_on(rank);
+    gs_strbuf call = last_call_of(job, index);
     row made = {0};
-    SET_CELL(&made, RANK, "%d", rank->job_rank);
+    bool has_moved = activity->seat >= 0 && activity->seat != rank->job_rank;
+    SET_CELL(&made, RANK, has_moved ? "%d (was %d)" : "%d", rank->job_rank, activity->seat);
     SET_CELL(&made, HOST, "%s", rank->identity.host);
     SET_CELL(&made, STATE, "%s", state_names[state_of(rank)]);
     if (rank->identity.pid > 0)
         SET_CELL(&made, PROCESS, "%d", rank->identity.pid);
     if (activity->gpu >= 0)
         SET_CELL(&made, GPU, "%d", activity->gpu);
-    if (activity->step > 0)
-        SET_CELL(&made, STEP, "%" PRIu64, activity->step);
+    if (progress_of(job, index) > 0)
+        SET_CELL(&made, STEP, "%" PRIu64, progress_of(job, index));
     if (activity->waited_s > 0)
         SET_CELL(&made, WAITED, "%s", cli_duration(activity->waited_s).text);
-    SET_CELL(&made, LAST_CALL, note ? "%s%s(%s)" : "%s", call ? call : "", call ? " " : "", note);
+    if (note)
+        gs_strbuf_add(&call, "%s(%s)", call.text[0] ? " " : "", note);
+    SET_CELL(&made, LAST_CALL, "%.*s", (int)sizeof *made.cells - 1, call.text);
     return made;
 }
 
@@ -164,18 +183,18 @@ static gs_strbuf list_ranks(const cli_job *job, state wanted) {
 /* The line has what its ranks share, their range of steps, and their longest wait. */
 static row row_of_state(const cli_job *job, int first, int count) {
     state wanted = state_of(&job->ranks[first]);
-    row made = row_of_rank(&job->ranks[first]);
+    row made = row_of_rank(job, first);
     uint64_t lowest = UINT64_MAX, highest = 0;
     double waited_s = 0;
     for (int rank = first; rank < job->size; rank++) {
         if (!is_among(job, rank, wanted))
             continue;
-        row other = row_of_rank(&job->ranks[rank]);
+        row other = row_of_rank(job, rank);
         for (int column = HOST; column < COLUMNS; column++)
             if (strcmp(made.cells[column], other.cells[column]) != 0)
                 SET_CELL(&made, column, "*");
-        lowest = gs_min(lowest, job->ranks[rank].activity.step);
-        highest = gs_max(highest, job->ranks[rank].activity.step);
+        lowest = gs_min(lowest, progress_of(job, rank));
+        highest = gs_max(highest, progress_of(job, rank));
         waited_s = fmax(waited_s, job->ranks[rank].activity.waited_s);
     }
     SET_CELL(&made, RANK, "%.100s", list_ranks(job, wanted).text);
@@ -209,12 +228,14 @@ static void print_ranks(const cli_job *job, bool lists_all) {
     row *rows = cli_allocate((size_t)job->size + 1, sizeof *rows);
     size_t count = 0;
     rows[count++] = (row){{"RANK", "HOST", "PID", "GPU", "STATE", "STEP", "WAITED", "LAST CALL"}};
+    if (isnan(job->steps_per_s))
+        SET_CELL(rows, STEP, "CALLS");
     for (int rank = 0; rank < job->size; rank++) {
         state own = state_of(&job->ranks[rank]);
         if (own == UNSEEN)
             continue;
         if (lists_all || counts[own] <= RANKS_LISTED || rank == job->most_awaited) {
-            rows[count++] = row_of_rank(&job->ranks[rank]);
+            rows[count++] = row_of_rank(job, rank);
         } else if (!has_line[own]) {
             rows[count++] = row_of_state(job, rank, counts[own]);
             has_line[own] = true;
@@ -223,7 +244,7 @@ static void print_ranks(const cli_job *job, bool lists_all) {
     print_rows(rows, count);
     free(rows);
     if (counts[UNSEEN] > 0)
-        printf("  Only rank 0 could tell of these ranks: %s.\n", list_ranks(job, UNSEEN).text);
+        printf("  Not seen from here: rank(s) %s.\n", list_ranks(job, UNSEEN).text);
 }
 
 static void print_job(const cli_job *job, bool lists_all) {
@@ -251,7 +272,7 @@ static void show(const status_options *options) {
     else if (options->watches)
         fputs(isatty(STDOUT_FILENO) ? "\033[H\033[J" : "\n", stdout);
     int jobs = 0;
-    for (cli_job job; cli_job_next(&groups, &job); free(job.ranks)) {
+    for (cli_job job; cli_job_next(&groups, &job); cli_job_free(&job)) {
         if (jobs++ > 0)
             fputs(options->is_json ? ", " : "\n", stdout);
         if (options->is_json)
@@ -261,8 +282,12 @@ static void show(const status_options *options) {
     }
     if (options->is_json)
         puts("]}");
-    else if (jobs == 0 && groups.other_versions == 0)
-        puts("No job of yours is running on this machine.");
+    else if (jobs == 0)
+        puts("No job of yours has a rank on this machine. A rank appears once it begins to join.");
+    if (jobs == 0 && groups.cause != 0)
+        cli_say("some of your processes could not be searched, as happens if they have another "
+                "group id: %s",
+                strerror(groups.cause));
     if (groups.other_versions > 0)
         cli_say("a job uses another version of gradsync; ask with that version's command");
     cli_groups_free(&groups);
@@ -273,7 +298,7 @@ int cli_status(int argc, char **argv) {
     status_options chosen = {0};
     const cli_option options[] = {
         {'w', "watch", NULL, "show it again every second, until Ctrl-C", .flag = &chosen.watches},
-        {0, "json", NULL, "write one line of JSON, with every rank", .flag = &chosen.is_json},
+        {0, "json", NULL, "write one line of JSON", .flag = &chosen.is_json},
         {'a', "all", NULL, "give every rank of a large job its own line",
          .flag = &chosen.lists_all},
         {0}};

@@ -5,6 +5,7 @@
 #include "control/protocol.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -13,13 +14,16 @@
 
 /* A control thread that has missed its ticks for this long counts as stopped. */
 static const double stale_s = 1;
+static const double retrying_s = 0.7;
 
 /* ---- Finding the pages ----------------------------------------------------------------------- */
 
 static bool is_in_group(const cli_group *group, const cli_page *found) {
-    const gs_status_page *first = group->pages[0].page;
-    return first->key_name == found->page->key_name && first->group == found->page->group &&
-           group->size == found->size;
+    const cli_page *first = group->pages;
+    /* Each generation of a job has a key of its own. */
+    bool key_suffices = found->page->place.job != 0 && found->size > 1;
+    return first->page->key_name == found->page->key_name && group->size == found->size &&
+           (key_suffices || first->group == found->group);
 }
 
 /* A child has its parent's descriptors between a vfork() and its exec. */
@@ -46,41 +50,68 @@ static bool add_page(cli_groups *groups, const cli_page *found) {
     return true;
 }
 
-static void read_page(cli_groups *groups, pid_t process, int descriptor) {
+static void note_unread(cli_groups *groups) {
+    if (errno != ENOENT && errno != ESRCH)
+        groups->cause = errno;
+}
+
+/* Returns false for a page that is just being opened or closed. */
+static bool read_page(cli_groups *groups, pid_t process, int descriptor) {
     struct stat file;
     int seals = fcntl(descriptor, F_GET_SEALS);
     if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(descriptor, &file) ||
         file.st_uid != geteuid())
-        return;
+        return false;
     size_t bytes = (size_t)file.st_size;
     gs_status_page *page = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
     if (page == MAP_FAILED)
-        return;
+        return false;
     uint64_t format = page->format;
     groups->other_versions += format != 0 && format != GS_STATUS_PAGE_FORMAT;
-    cli_page found = {page, process, file.st_ino, page->identity.rank, page->identity.size};
+    cli_page found = {page,       process, file.st_ino, page->identity.rank, page->identity.size,
+                      page->group};
     if (format != GS_STATUS_PAGE_FORMAT || found.rank < 0 || found.rank >= found.size ||
         bytes != gs_status_page_size(found.size) || !add_page(groups, &found))
         munmap(page, bytes);
+    return format != 0;
 }
 
-static void search_process(cli_groups *groups, pid_t process) {
+/* Returns false if a descriptor was closed meanwhile, since a page may then have been missed. */
+static bool search_descriptors(cli_groups *groups, pid_t process, DIR *descriptors) {
     static const char wanted[] = "/memfd:" GS_STATUS_PAGE_NAME " (deleted)";
-    char path[32], target[sizeof wanted];
-    snprintf(path, sizeof path, "/proc/%d/fd", (int)process);
-    DIR *descriptors = opendir(path);
-    if (!descriptors)
-        return;
+    char target[sizeof wanted];
+    bool is_steady = true;
     for (const struct dirent *entry; (entry = readdir(descriptors));) {
         ssize_t length = readlinkat(dirfd(descriptors), entry->d_name, target, sizeof target);
+        if (length < 0 && errno == EACCES) {
+            note_unread(groups);
+            return true;
+        }
+        is_steady &= length >= 0 || errno != ENOENT;
         if (length != sizeof wanted - 1 || memcmp(target, wanted, (size_t)length) != 0)
             continue;
         /* The number may stand for another file by now, so opening it must not block. */
         int file = openat(dirfd(descriptors), entry->d_name, O_RDWR | O_NONBLOCK | O_NOCTTY);
-        if (file >= 0) {
-            read_page(groups, process, file);
+        if (file < 0)
+            note_unread(groups);
+        is_steady &= file >= 0 && read_page(groups, process, file);
+        if (file >= 0)
             close(file);
-        }
+    }
+    return is_steady;
+}
+
+static void search_process(cli_groups *groups, pid_t process) {
+    char path[32];
+    snprintf(path, sizeof path, "/proc/%d/fd", (int)process);
+    DIR *descriptors = opendir(path);
+    if (!descriptors) {
+        note_unread(groups);
+        return;
+    }
+    if (!search_descriptors(groups, process, descriptors)) {
+        rewinddir(descriptors);
+        search_descriptors(groups, process, descriptors);
     }
     closedir(descriptors);
 }
@@ -162,17 +193,24 @@ static gs_rank_summary summarise(const cli_page *local, gs_contact contact) {
                             .setups = page->setups,
                             .progress = page->progress,
                             .last = gs_last_call_read(&page->last_call)};
-    return (gs_rank_summary){page->identity, position, gs_status_activity(page),
-                             page->job_rank, contact,  .is_exact = true};
+    return (gs_rank_summary){.identity = page->identity,
+                             .position = position,
+                             .activity = gs_status_activity(page),
+                             .job_rank = page->job_rank,
+                             .contact = contact,
+                             .is_exact = true};
 }
 
 /* Rank 0's answer is of one moment, so a page only fills in what that lacks. */
 static void add_local(cli_group *group, const cli_page *local) {
     gs_contact contact = contact_with(local);
+    group->has_changed |= contact == GS_CONTACT_UNKNOWN || local->group != local->page->group;
     if (contact == GS_CONTACT_UNKNOWN)
         return;
-    if (local->page->has_failed)
-        group->failure = local->page->failure;
+    if (local->page->status != GRADSYNC_OK)
+        group->failure = (gs_failure){local->page->status, local->page->failure};
+    if (!group->awaited.text[0] && contact == GS_CONTACT_ANSWERS)
+        group->awaited = local->page->awaited;
     if (!group->is_answered || group->ranks[local->rank].contact != GS_CONTACT_ANSWERS)
         group->ranks[local->rank] = summarise(local, contact);
     if (group->ranks[0].contact != GS_CONTACT_UNKNOWN)
@@ -187,36 +225,55 @@ static void tidy(gs_rank_summary *rank, int number) {
     rank->identity.host[sizeof rank->identity.host - 1] = '\0';
     gs_make_plain(rank->identity.host);
     if (rank->contact == GS_CONTACT_UNKNOWN || rank->contact >= GS_CONTACTS)
-        *rank = (gs_rank_summary){.job_rank = number, .activity.gpu = -1};
+        *rank = (gs_rank_summary){.job_rank = number};
+    gs_activity *activity = &rank->activity;
+    if (rank->contact == GS_CONTACT_UNKNOWN || rank->contact == GS_CONTACT_ABSENT)
+        *activity = (gs_activity){.gpu = -1, .seat = -1};
     if (rank->contact == GS_CONTACT_ANSWERS)
         return;
-    gs_activity *activity = &rank->activity;
-    *activity =
-        (gs_activity){activity->step, .since_step_s = activity->since_step_s,
-                      .since_call_s = activity->since_call_s,
-                      .gpu = (int16_t)(rank->contact == GS_CONTACT_ABSENT ? -1 : activity->gpu)};
+    activity->steps_per_s = activity->waited_s = activity->wait_share = 0;
+    activity->is_recovering = false;
     if (rank->position.last.kind == GS_CALL_EXCHANGE)
         activity->step = gs_max(activity->step, rank->position.last.count);
 }
 
+static int by_rank(const void *a, const void *b) {
+    return ((const cli_page *)a)->rank - ((const cli_page *)b)->rank;
+}
+
+static void read_group(cli_group *group, double asked_at) {
+    group->ranks = cli_allocate((size_t)group->size, sizeof *group->ranks);
+    if (group->asked)
+        await_answer(group, asked_at);
+    for (size_t page = 0; page < group->num_pages; page++)
+        add_local(group, &group->pages[page]);
+    for (int rank = 0; rank < group->size; rank++)
+        tidy(&group->ranks[rank], rank);
+    memcpy(group->name, group->pages[0].page->name, sizeof group->name - 1);
+    gs_make_plain(group->name);
+    group->failure.message.text[GS_MESSAGE_SIZE - 1] = '\0';
+    group->awaited.text[GS_MESSAGE_SIZE - 1] = '\0';
+}
+
+/* A recovery replaces a job's pages, and so they are read again if that has happened meanwhile. */
 cli_groups cli_groups_read(void) {
-    cli_groups groups = {0};
-    find_pages(&groups);
-    for (size_t i = 0; i < groups.count; i++)
-        ask(&groups.of[i]);
-    double asked_at = gs_now();
-    for (size_t i = 0; i < groups.count; i++) {
-        cli_group *group = &groups.of[i];
-        group->ranks = cli_allocate((size_t)group->size, sizeof *group->ranks);
-        if (group->asked)
-            await_answer(group, asked_at);
-        for (size_t page = 0; page < group->num_pages; page++)
-            add_local(group, &group->pages[page]);
-        for (int rank = 0; rank < group->size; rank++)
-            tidy(&group->ranks[rank], rank);
-        group->failure.text[sizeof group->failure.text - 1] = '\0';
+    for (double last_try_at = gs_now() + retrying_s;;) {
+        cli_groups groups = {0};
+        find_pages(&groups);
+        for (size_t i = 0; i < groups.count; i++) {
+            qsort(groups.of[i].pages, groups.of[i].num_pages, sizeof(cli_page), by_rank);
+            ask(&groups.of[i]);
+        }
+        double asked_at = gs_now();
+        bool has_changed = false;
+        for (size_t i = 0; i < groups.count; i++) {
+            read_group(&groups.of[i], asked_at);
+            has_changed |= groups.of[i].has_changed;
+        }
+        if (!has_changed || gs_now() > last_try_at)
+            return groups;
+        cli_groups_free(&groups);
     }
-    return groups;
 }
 
 void cli_groups_free(cli_groups *groups) {

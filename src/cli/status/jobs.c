@@ -1,24 +1,10 @@
-/* Putting groups together into jobs, and finding what holds a job up. */
+/* Putting a user's groups together into jobs. */
+#include "base/portable.h"
 #include "base/text.h"
 #include "cli/status/status.h"
 
 #include <stdlib.h>
 #include <string.h>
-
-/* Shorter waits, and shorter pauses between calls, are part of any job. */
-static const double long_wait_s = 1, long_pause_s = 10;
-/* A rank is named once the others wait for it for the first share of the time, and is called slow
- * at the second. */
-static const double awaited_share = 0.05, slow_share = 0.25;
-
-cli_text cli_duration(double seconds) {
-    cli_text made;
-    if (seconds < 120)
-        snprintf(made.text, sizeof made.text, "%.*f s", seconds < 10, seconds);
-    else
-        snprintf(made.text, sizeof made.text, "%.0f min", seconds / 60);
-    return made;
-}
 
 /* ---- Which groups make a job ----------------------------------------------------------------- */
 
@@ -26,20 +12,13 @@ static const gs_status_page *page_of(const cli_group *group) {
     return group->pages[0].page;
 }
 
-static int count_ranks(const gs_rank_summary *ranks, int size, gs_contact contact) {
-    int count = 0;
-    for (int rank = 0; rank < size; rank++)
-        count += ranks[rank].contact == contact;
-    return count;
-}
-
 /* A group with min_workers is the job's, in its latest generation. Any other job's is the largest
  * that has formed, and of those the first. */
 static bool is_better_main(const cli_group *group, const cli_group *other) {
     const gs_status_page *a = page_of(group), *b = page_of(other);
-    const double merits[][2] = {{a->job != 0, b->job != 0},
-                                {!a->is_newcomer, !b->is_newcomer},
-                                {(double)a->generation, (double)b->generation},
+    const double merits[][2] = {{a->place.job != 0, b->place.job != 0},
+                                {!a->place.is_newcomer, !b->place.is_newcomer},
+                                {(double)a->place.generation, (double)b->place.generation},
                                 {group->size, other->size},
                                 {a->group != 0, b->group != 0}};
     for (size_t i = 0; i < sizeof merits / sizeof *merits; i++)
@@ -57,8 +36,8 @@ static bool has_process(const cli_group *group, pid_t process) {
 
 /* This includes newcomers, and processes that the job has gone on without. */
 static bool is_generation_of(const cli_group *group, const cli_group *main_group) {
-    return group == main_group ||
-           (page_of(main_group)->job != 0 && page_of(group)->job == page_of(main_group)->job);
+    return group == main_group || (page_of(main_group)->place.job != 0 &&
+                                   page_of(group)->place.job == page_of(main_group)->place.job);
 }
 
 static bool is_in_job(const cli_groups *groups, const cli_group *main_group, pid_t process) {
@@ -78,8 +57,8 @@ static bool belongs_to(const cli_groups *groups, const cli_group *group,
 
 /* A job that recovers leaves failed groups behind until the program closes them. */
 static bool is_outdated(const cli_group *group, const cli_group *main_group) {
-    return group != main_group && page_of(main_group)->job != 0 &&
-           (is_generation_of(group, main_group) || group->failure.text[0] ||
+    return page_of(main_group)->place.job != 0 &&
+           (is_generation_of(group, main_group) || group->failure.status != GRADSYNC_OK ||
             !has_process(main_group, group->pages[0].process));
 }
 
@@ -89,167 +68,53 @@ static bool is_same_process(const gs_rank_summary *a, const gs_rank_summary *b) 
     return a->identity.pid == b->identity.pid && a->identity.machine == b->identity.machine;
 }
 
-/* Threads share a process, so a rank's own number is tried first. Returns -1 if it is unknown. */
-static int find_in_job(const cli_job *job, const gs_rank_summary *rank) {
-    if (rank->identity.pid == 0)
+/* Threads share a process, so a rank's own number is tried first. */
+int cli_job_find(const cli_job *job, const cli_group *group, int rank) {
+    const gs_rank_summary *wanted = &group->ranks[rank];
+    if (group == job->groups[0])
+        return rank;
+    if (wanted->identity.pid == 0)
         return -1;
-    if (rank->job_rank >= 0 && rank->job_rank < job->size &&
-        is_same_process(&job->ranks[rank->job_rank], rank))
-        return rank->job_rank;
+    if (wanted->job_rank >= 0 && wanted->job_rank < job->size &&
+        is_same_process(&job->ranks[wanted->job_rank], wanted))
+        return wanted->job_rank;
     for (int index = 0; index < job->size; index++)
-        if (is_same_process(&job->ranks[index], rank))
+        if (is_same_process(&job->ranks[index], wanted))
             return index;
     return -1;
 }
 
-/* The call that is shown is the one in which the rank waits, or else its latest. */
-static void merge_rank(gs_rank_summary *into, const gs_rank_summary *from) {
+/* The call that is shown is the one in which the rank waits, or else its latest. Returns whether
+ * that is now the one of `from`. */
+static bool merge_rank(gs_rank_summary *into, const gs_rank_summary *from) {
     gs_activity *own = &into->activity;
     const gs_activity *other = &from->activity;
-    if (other->waited_s > own->waited_s ||
-        (own->waited_s == 0 && from->position.calls > 0 && other->since_call_s < own->since_call_s))
+    bool takes_call = other->waited_s > own->waited_s ||
+                      (own->waited_s == 0 && other->call_order > own->call_order);
+    if (takes_call && !own->is_recovering)
         into->position.last = from->position.last;
     if (other->step > 0 && (own->step == 0 || other->since_step_s < own->since_step_s)) {
         own->step = other->step;
         own->steps_per_s = other->steps_per_s;
         own->since_step_s = other->since_step_s;
     }
+    into->position.calls += from->position.calls;
+    own->call_order = gs_max(own->call_order, other->call_order);
     own->since_call_s = fminf(own->since_call_s, other->since_call_s);
     own->waited_s = fmaxf(own->waited_s, other->waited_s);
     own->wait_share = fminf(own->wait_share + other->wait_share, 1);
     if (own->gpu < 0)
         own->gpu = other->gpu;
+    return takes_call && !own->is_recovering;
 }
 
-/* Afterwards the group's ranks go by their numbers in the job. */
-static void merge_group(cli_job *job, cli_group *group) {
-    for (gs_rank_summary *rank = group->ranks; rank < group->ranks + group->size; rank++) {
-        int index = find_in_job(job, rank);
-        if (index < 0)
-            continue;
-        rank->job_rank = job->ranks[index].job_rank;
-        merge_rank(&job->ranks[index], rank);
+static void add_group(cli_job *job, cli_group *group) {
+    job->groups[job->num_groups++] = group;
+    for (int rank = 0; rank < group->size; rank++) {
+        int index = cli_job_find(job, group, rank);
+        if (index >= 0 && merge_rank(&job->ranks[index], &group->ranks[rank]))
+            job->call_groups[index] = group->name;
     }
-}
-
-/* ---- What holds the job up ------------------------------------------------------------------- */
-
-typedef enum delay_kind {
-    NO_DELAY,
-    BY_WAITING_RANK, /* or by the transfer; another group may show the cause */
-    BY_RUNNING_RANK,
-    BY_SILENT_RANK,
-    BY_FAILURE
-} delay_kind;
-
-typedef struct delay {
-    delay_kind kind;
-    const cli_group *group;
-    double waited_s;
-    int awaited; /* the first such rank, as an index of the job's; or -1 */
-} delay;
-
-static delay find_delay(const cli_job *job, const cli_group *group) {
-    delay found = {.group = group, .awaited = -1};
-    bool *is_awaited = cli_allocate((size_t)group->size, sizeof *is_awaited);
-    gs_find_awaited(group->ranks, group->size, is_awaited);
-    for (int rank = group->size - 1; rank >= 0; rank--) {
-        found.waited_s = fmax(found.waited_s, group->ranks[rank].activity.waited_s);
-        if (is_awaited[rank])
-            found.awaited = find_in_job(job, &group->ranks[rank]);
-    }
-    free(is_awaited);
-    bool cause_runs = found.awaited >= 0 && job->ranks[found.awaited].activity.waited_s == 0;
-    if (group->failure.text[0])
-        found.kind = BY_FAILURE;
-    else if (count_ranks(group->ranks, group->size, GS_CONTACT_SILENT) > 0)
-        found.kind = BY_SILENT_RANK;
-    else if (found.waited_s >= long_wait_s)
-        found.kind = cause_runs ? BY_RUNNING_RANK : BY_WAITING_RANK;
-    return found;
-}
-
-static void describe_failure(cli_job *job, const delay *found) {
-    int recovering = 0;
-    for (int rank = 0; rank < job->size; rank++)
-        recovering += job->ranks[rank].activity.is_recovering;
-    if (recovering > 0)
-        gs_strbuf_add(&job->problem, "The job has been recovering for %s from this failure: %s.",
-                      cli_duration(found->waited_s).text, found->group->failure.text);
-    else
-        gs_strbuf_add(&job->problem, "The job has failed: %s.", found->group->failure.text);
-}
-
-static void describe_delay(cli_job *job, const delay *found) {
-    const cli_group *group = found->group;
-    int unknown = count_ranks(group->ranks, group->size, GS_CONTACT_UNKNOWN);
-    if (found->waited_s > 0)
-        gs_strbuf_add(&job->problem, "The job has waited %s for ",
-                      cli_duration(found->waited_s).text);
-    else
-        gs_strbuf_add(&job->problem, "The job cannot go on without ");
-    if (unknown == 0 || found->kind == BY_SILENT_RANK)
-        gs_strbuf_add(&job->problem, "%s.",
-                      gs_describe_awaited(group->ranks, group->size, "").text);
-    else if (page_of(group)->group == 0)
-        gs_strbuf_add(&job->problem, "its %d ranks to meet; this machine has %d of them.",
-                      group->size, group->size - unknown);
-    else
-        gs_strbuf_add(&job->problem, "ranks that cannot be seen from this machine.");
-}
-
-/* The rank that waits least is the one that the others wait for. Returns by how much. */
-static double find_most_awaited(cli_job *job) {
-    double least = INFINITY, total = 0;
-    int count = 0, found = -1;
-    for (int rank = 0; rank < job->size; rank++) {
-        if (job->ranks[rank].contact != GS_CONTACT_ANSWERS)
-            continue;
-        double share = job->ranks[rank].activity.wait_share;
-        found = share < least ? rank : found;
-        least = fmin(least, share);
-        total += share;
-        count++;
-    }
-    double share = count > 1 ? (total - least) / (count - 1) - least : 0;
-    job->most_awaited = share >= awaited_share ? found : -1;
-    return share;
-}
-
-static void conclude(cli_job *job, const cli_group *main_group, const delay *worst) {
-    double share = find_most_awaited(job), pause_s = INFINITY;
-    for (const gs_rank_summary *rank = job->ranks; rank < job->ranks + job->size; rank++) {
-        if (rank->activity.step > 0)
-            job->steps_per_s = fmax(job->steps_per_s, rank->activity.steps_per_s);
-        if (rank->contact == GS_CONTACT_ANSWERS)
-            pause_s =
-                fmin(pause_s, fminf(rank->activity.since_call_s, rank->activity.since_step_s));
-    }
-    if (page_of(main_group)->is_newcomer) {
-        gs_strbuf_add(&job->problem, "This process waits to be let into a running job.");
-    } else if (worst->kind == BY_FAILURE) {
-        job->most_awaited = -1;
-        describe_failure(job, worst);
-    } else if (worst->kind != NO_DELAY) {
-        job->most_awaited = worst->awaited;
-        describe_delay(job, worst);
-    } else if (job->size < job->full_size) {
-        gs_strbuf_add(&job->problem,
-                      "The job has lost %d of its %d ranks, with no replacement yet.",
-                      job->full_size - job->size, job->full_size);
-    } else if (pause_s >= long_pause_s && !(job->steps_per_s > 0)) {
-        gs_strbuf_add(
-            &job->problem,
-            "No rank has made a call for %s, so the time goes into the program's own work.",
-            cli_duration(pause_s).text);
-    } else if (share >= slow_share) {
-        const gs_rank_summary *slow = &job->ranks[job->most_awaited];
-        gs_strbuf_add(&job->problem, "The other ranks spend %.0f%% of their time waiting for ",
-                      100 * share);
-        gs_describe_rank(&job->problem, slow->job_rank, &slow->identity);
-        gs_strbuf_add(&job->problem, ".");
-    }
-    gs_make_plain(job->problem.text);
 }
 
 /* ---- Jobs ------------------------------------------------------------------------------------ */
@@ -267,52 +132,69 @@ static void read_command(pid_t process, char *command, size_t capacity) {
     for (size_t i = 0; i + 1 < length; i++)
         if (!text[i])
             text[i] = ' ';
-    snprintf(command, capacity, "%.*s", (int)capacity - 1, slash ? slash + 1 : text);
+    const char *start = slash ? slash + 1 : text;
+    snprintf(command, capacity, "%.*s%s", (int)capacity - 4, start,
+             strlen(start) > capacity - 4 ? "..." : "");
     gs_make_plain(command);
 }
 
+static bool has_ended(const cli_group *group) {
+    for (int rank = 0; rank < group->size; rank++)
+        if (group->ranks[rank].contact != GS_CONTACT_UNKNOWN)
+            return false;
+    return true;
+}
+
 static cli_group *choose_main(cli_groups *groups) {
-    cli_group *main_group = NULL;
+    cli_group *chosen = NULL;
     for (size_t i = 0; i < groups->count; i++) {
         cli_group *group = &groups->of[i];
-        group->has_job |= count_ranks(group->ranks, group->size, GS_CONTACT_UNKNOWN) == group->size;
-        if (!group->has_job && (!main_group || is_better_main(group, main_group)))
-            main_group = group;
+        group->has_job |= has_ended(group);
+        if (!group->has_job && (!chosen || is_better_main(group, chosen)))
+            chosen = group;
     }
-    return main_group;
+    return chosen;
 }
 
 bool cli_job_next(cli_groups *groups, cli_job *job) {
     cli_group *main_group = choose_main(groups);
     if (!main_group)
         return false;
-    const gs_status_page *page = page_of(main_group);
-    *job = (cli_job){.size = main_group->size,
-                     .full_size = page->seats > main_group->size ? page->seats : main_group->size,
-                     .ranks = cli_allocate((size_t)main_group->size, sizeof *job->ranks),
+    const gs_job_place *place = &page_of(main_group)->place;
+    size_t size = (size_t)main_group->size;
+    *job = (cli_job){.groups = cli_allocate(groups->count, sizeof(cli_group *)),
+                     .num_groups = 1,
+                     .size = main_group->size,
+                     .full_size = place->seats > main_group->size ? place->seats : main_group->size,
+                     .ranks = cli_allocate(size, sizeof *job->ranks),
+                     .call_groups = cli_allocate(size, sizeof *job->call_groups),
                      .steps_per_s = NAN,
-                     .recoveries = page->recoveries};
-    memcpy(job->ranks, main_group->ranks, (size_t)job->size * sizeof *job->ranks);
+                     .recoveries = place->recoveries};
+    job->groups[0] = main_group;
+    main_group->has_job = true;
+    memcpy(job->ranks, main_group->ranks, size * sizeof *job->ranks);
+    for (size_t rank = 0; rank < size; rank++)
+        job->call_groups[rank] = main_group->name;
     read_command(main_group->pages[0].process, job->command, sizeof job->command);
-
-    bool *is_current = cli_allocate(groups->count, sizeof *is_current);
     for (size_t i = 0; i < groups->count; i++) {
         cli_group *group = &groups->of[i];
         if (group->has_job || !belongs_to(groups, group, main_group))
             continue;
         group->has_job = true;
-        is_current[i] = !is_outdated(group, main_group);
-        if (is_current[i] && group != main_group)
-            merge_group(job, group);
+        if (page_of(group)->place.is_newcomer && !has_process(main_group, group->pages[0].process))
+            job->newcomer = page_of(group)->identity.pid;
+        if (!is_outdated(group, main_group))
+            add_group(job, group);
     }
-    delay worst = find_delay(job, main_group);
-    for (size_t i = 0; i < groups->count; i++) {
-        delay found = is_current[i] ? find_delay(job, &groups->of[i]) : worst;
-        if (found.kind > worst.kind || (found.kind == worst.kind && found.kind != BY_FAILURE &&
-                                        found.waited_s > worst.waited_s))
-            worst = found;
-    }
-    free(is_current);
-    conclude(job, main_group, &worst);
+    for (size_t rank = 0; rank < size; rank++)
+        if (job->ranks[rank].activity.step > 0)
+            job->steps_per_s = fmax(job->steps_per_s, job->ranks[rank].activity.steps_per_s);
+    cli_job_diagnose(job);
     return true;
+}
+
+void cli_job_free(cli_job *job) {
+    free((void *)job->groups);
+    free(job->ranks);
+    free((void *)job->call_groups);
 }

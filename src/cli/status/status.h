@@ -13,6 +13,7 @@ typedef struct cli_page {
     pid_t process; /* as /proc numbers it, which in a container differs from the rank's own id */
     ino_t file;
     int rank, size;
+    uint64_t group; /* as it was when the page was found */
 } cli_page;
 
 typedef struct cli_group {
@@ -23,7 +24,10 @@ typedef struct cli_group {
     const cli_page *asked; /* the rank that passes the request on to rank 0, or NULL */
     uint64_t request;
     bool is_answered;
-    gs_strbuf failure; /* empty unless it has failed */
+    char name[GS_GROUP_NAME_SIZE]; /* empty unless it is a part */
+    gs_failure failure;
+    gs_strbuf awaited; /* what its lowest rank here waits for while it joins or recovers */
+    bool has_changed;  /* a page was closed or has joined while it was read */
     bool has_job;      /* it has been made part of one */
 } cli_group;
 
@@ -32,9 +36,10 @@ typedef struct cli_groups {
     cli_group *of;
     size_t count;
     size_t other_versions; /* pages that this version cannot read */
+    int cause;             /* the errno of a process that could not be searched, or 0 */
 } cli_groups;
 
-/* Takes at most about 1.5 s, whatever has become of the ranks. */
+/* Takes at most about 2 s, whatever has become of the ranks. */
 cli_groups cli_groups_read(void);
 void cli_groups_free(cli_groups *groups);
 
@@ -42,18 +47,29 @@ void cli_groups_free(cli_groups *groups);
 
 /* A job's ranks are those of its main group. What they do in their other groups is merged in. */
 typedef struct cli_job {
+    cli_group **groups; /* those in use, with the main one first */
+    size_t num_groups;
+    pid_t newcomer; /* a process that waits to be let in, or 0 */
     char command[64];
     int size, full_size; /* the second counts ranks that were lost and not replaced */
     gs_rank_summary *ranks;
-    double steps_per_s; /* NaN if no reducer has stepped */
+    const char **call_groups; /* the name of the group of each rank's last call */
+    double steps_per_s;       /* NaN if no reducer has stepped */
     uint64_t recoveries;
     int most_awaited;  /* or -1 */
     gs_strbuf problem; /* a sentence, or empty */
 } cli_job;
 
-/* Makes a job of groups that have none yet. Returns false if there are none left. The caller frees
- * `ranks`. */
+/* Makes a job of groups that have none yet. Returns false if there are none left. */
 bool cli_job_next(cli_groups *groups, cli_job *job);
+void cli_job_free(cli_job *job);
+/* The job's index for a rank of one of its groups, or -1. */
+int cli_job_find(const cli_job *job, const cli_group *group, int rank);
+
+/* ---- Diagnosis ------------------------------------------------------------------------------- */
+
+/* Sets `problem` and `most_awaited`. */
+void cli_job_diagnose(cli_job *job);
 
 typedef struct cli_text {
     char text[32];

@@ -44,9 +44,12 @@ static gs_contact contact_with(const gs_hub *hub, const gs_peer *peer) {
 
 static gs_rank_summary summarise(const gs_hub *hub, int rank) {
     const gs_peer *peer = &hub->peers[rank];
-    gs_rank_summary summary = {peer->identity,          peer->status.position,
-                               peer->status.activity,   gs_job_rank(hub->rank_info, rank),
-                               contact_with(hub, peer), peer->link.is_local};
+    gs_rank_summary summary = {.identity = peer->identity,
+                               .position = peer->status.position,
+                               .activity = peer->status.activity,
+                               .job_rank = gs_job_rank(hub->rank_info, rank),
+                               .contact = contact_with(hub, peer),
+                               .is_exact = peer->link.is_local};
     summary.position.last = gs_last_call_of(&hub->calls->last_calls, rank, &summary.position.last);
     float since_report_s = (float)(gs_running_time() - peer->heard_at);
     summary.activity.since_step_s += since_report_s;
@@ -62,7 +65,8 @@ static void conclude(gs_hub *hub) {
         peer->queries_polled = peer->status.queries;
         peer->requests_polled = peer->status.requests;
     }
-    hub->awaited = gs_describe_awaited(hub->summaries, hub->size, hub->advice_for_absent);
+    const gs_rank_summary *furthest = gs_mark_awaited(hub->summaries, hub->size);
+    hub->awaited = gs_describe_awaited(hub->summaries, hub->size, furthest, hub->advice_for_absent);
     if (hub->proposal.failure.status == GRADSYNC_OK || gs_hub_has_failed(hub))
         return;
     if (hub->proposal.append_awaited)

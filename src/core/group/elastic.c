@@ -113,21 +113,31 @@ gradsync_status gs_admit_newcomer_if_polling(const gradsync_group *group) {
 
 /* ---- Generations ----------------------------------------------------------------------------- */
 
-static gradsync_status connect_members(const gs_place *place, double limit_s, double timeout_s,
+static gradsync_status connect_members(const gs_elastic *elastic, const gs_place *place,
+                                       bool is_recovering, double timeout_s,
                                        gs_interrupt *interrupt, gs_control **control) {
-    limit_s += connecting_per_rank_s * place->rendezvous.size;
-    gradsync_status status =
-        gs_control_join(&place->rendezvous, fmin(limit_s, timeout_s), interrupt, control);
-    GS_TRY(status);
+    gs_rendezvous rendezvous = place->rendezvous;
+    rendezvous.place = elastic->start;
+    rendezvous.place.generation = place->generation;
+    rendezvous.place.recoveries = place->changes;
+    rendezvous.place.is_newcomer = !place->is_member;
+    rendezvous.place.is_recovering = is_recovering;
+    double limit_s = (is_recovering ? connecting_s : first_connecting_s) +
+                     connecting_per_rank_s * rendezvous.size;
+    GS_TRY(gs_control_join(&rendezvous, fmin(limit_s, timeout_s), interrupt, control));
     gs_control_set_timeout(*control, timeout_s);
     gs_control_outlive_ranks(*control, silence_s);
-    gs_status_page *page = gs_control_status_page(*control);
-    page->generation = place->generation;
-    page->recoveries = place->changes;
-    page->seats = place->seats;
-    page->is_newcomer = !place->is_member;
-    page->job = place->job;
     return GRADSYNC_OK;
+}
+
+static gradsync_status find_job(gs_elastic *elastic, gs_rendezvous rendezvous, gs_wait wait) {
+    gs_status_file joining;
+    rendezvous.place = elastic->start;
+    GS_TRY(gs_status_file_open(&rendezvous, &joining));
+    wait.shown = &joining.page->awaited;
+    gradsync_status status = gs_agent_find_job(elastic->agent, wait, &elastic->place);
+    gs_status_file_close(&joining);
+    return status;
 }
 
 gradsync_status gs_elastic_join(const gs_settings *settings, const gs_rendezvous *rendezvous,
@@ -136,16 +146,14 @@ gradsync_status gs_elastic_join(const gs_settings *settings, const gs_rendezvous
     if (!elastic)
         return gs_out_of_memory("the group");
     elastic->settings = *settings;
-    elastic->seats = rendezvous->size;
+    elastic->start = (gs_job_place){.job = gs_local_name(&rendezvous->key, 0) | 1,
+                                    .seat = rendezvous->rank,
+                                    .seats = rendezvous->size};
     GS_TRY(gs_agent_open(rendezvous, settings->config.min_workers,
                          (gs_agent_owner){elastic, announce}, &elastic->agent));
-    gs_status_file joining;
-    GS_TRY(gs_status_file_open(rendezvous, &joining));
-    gradsync_status status = gs_agent_find_job(elastic->agent, wait, &elastic->place);
-    gs_status_file_close(&joining);
-    GS_TRY(status);
+    GS_TRY(find_job(elastic, *rendezvous, wait));
     elastic->own.is_consistent = elastic->place.is_member;
-    return connect_members(&elastic->place, first_connecting_s, wait.timeout_s, wait.interrupt,
+    return connect_members(elastic, &elastic->place, false, wait.timeout_s, wait.interrupt,
                            control);
 }
 
@@ -189,10 +197,8 @@ gradsync_status gs_elastic_regroup(gradsync_group *group, gs_place *place) {
     gs_wait wait = gs_wait_start(gs_control_timeout(gs_control_of(group)), &interrupt);
     gs_status_page *page = gs_control_status_page(gs_control_of(group));
     page->recovering_since = gs_now();
-    gradsync_status status = gs_agent_regroup(elastic->agent, wait, place);
-    if (status != GRADSYNC_OK)
-        page->recovering_since = 0;
-    return status;
+    wait.shown = &page->awaited;
+    return gs_agent_regroup(elastic->agent, wait, place);
 }
 
 gradsync_status gs_elastic_enter(gradsync_group *group, const gs_place *place,
@@ -201,7 +207,7 @@ gradsync_status gs_elastic_enter(gradsync_group *group, const gs_place *place,
     gs_interrupt interrupt = gs_elastic_interrupt(elastic);
     gs_control *control;
     gs_generation *next;
-    GS_TRY(connect_members(place, connecting_s, gs_control_timeout(gs_control_of(group)),
+    GS_TRY(connect_members(elastic, place, true, gs_control_timeout(gs_control_of(group)),
                            &interrupt, &control));
     gs_control_status_page(control)->step = gs_control_status_page(gs_control_of(group))->step;
     gs_settings settings = elastic->settings;

@@ -331,8 +331,8 @@ typedef struct gs_elastic {
     gradsync_group *group;
     gs_agent *agent;
     gs_settings settings;
-    int seats;
-    gs_place place; /* in the present generation */
+    gs_job_place start; /* where the launcher put this process */
+    gs_place place;     /* in the present generation */
     gs_replica_status own;
     gs_admission admission;
     /* An abort that meets a generation which has failed already must end the recovery instead. */

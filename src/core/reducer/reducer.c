@@ -190,7 +190,7 @@ gradsync_status gradsync_reducer_create(gradsync_group *group,
     /* With min_workers the defaults are those of the job as it began, so that a newcomer's match.
      */
     const gs_elastic *elastic = group->elastic;
-    GS_TRY(gs_options_resolve(config, elastic ? elastic->seats : layout.ranks,
+    GS_TRY(gs_options_resolve(config, elastic ? elastic->start.seats : layout.ranks,
                               elastic ? elastic->place.first_machines
                                       : gs_rank_info_of(group)->machines,
                               &layout.options));
