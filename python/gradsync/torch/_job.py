@@ -28,7 +28,7 @@ from gradsync.torch._journal import Call, Startup
 
 _Result = TypeVar("_Result")
 _MIN_WORKERS = "GRADSYNC_MIN_WORKERS"
-_MAX_ATTEMPTS = 32
+MAX_ATTEMPTS = 32
 _MOST_TIMEOUTS = 4
 # A rank that is told to stop aborts its groups at once, but leaves the job only as it exits.
 _LEAVING_S = 20
@@ -177,7 +177,7 @@ class Job:
     def recover(self, resume: Callable[[], _Result], *, needs_every_seat: bool) -> _Result:
         """Collective. Regroups if a rank is lost, and then calls `resume` until that succeeds."""
         has_failed = self._has_failed()
-        for attempts_left in reversed(range(_MAX_ATTEMPTS)):
+        for attempts_left in reversed(range(MAX_ATTEMPTS)):
             if has_failed:
                 self._regroup()
             try:
@@ -212,7 +212,7 @@ class Job:
         for member in list(self.members):
             member.disconnect()
         self._groups = weakref.WeakSet()
-        for attempts_left in reversed(range(_MAX_ATTEMPTS)):
+        for attempts_left in reversed(range(MAX_ATTEMPTS)):
             failure = self.group.status()
             recovery = self.group.recover({})  # this raises a failure that cannot be overcome
             self._timeouts += failure == "TIMEOUT" and not (recovery.lost or recovery.joined)

@@ -18,10 +18,9 @@ import torch
 from gradsync import Group, GroupFailed
 from gradsync.torch._broadcasts import broadcast_blob
 from gradsync.torch._holders import Outline, WholeModule, receive
+from gradsync.torch._job import MAX_ATTEMPTS
 from gradsync.torch._rank_state import check_kinds, compare_ranks, warn_of_replacement
 from gradsync.torch._tensors import current_stream, fail
-
-_MAX_ATTEMPTS = 32
 
 
 class Recoverer:
@@ -38,7 +37,7 @@ class Recoverer:
         if step > 0 and self._generation < 0 and self._group.status() == "OK":
             self._group.mark_restored()  # the step comes from the program's own checkpoint
         is_furthest = self._regroup(holders)
-        for attempts_left in reversed(range(_MAX_ATTEMPTS)):
+        for attempts_left in reversed(range(MAX_ATTEMPTS)):
             try:
                 source = self._choose_source(is_furthest, step)
                 has_trained = self._has_state and self._has_recovered
