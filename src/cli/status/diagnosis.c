@@ -63,7 +63,7 @@ static bool explain_stop(cli_job *job) {
 static bool explain_recovery(cli_job *job) {
     const cli_group *group = job->groups[0];
     gradsync_status status = group->failure.status;
-    bool is_recovering = false;
+    bool is_recovering = status != GRADSYNC_OK && group->awaited.text[0];
     for (int rank = 0; rank < job->size; rank++)
         is_recovering |= job->ranks[rank].activity.is_recovering;
     bool can_recover = place_of(job)->job != 0 && status != GRADSYNC_ERR_MISMATCH &&

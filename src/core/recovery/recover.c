@@ -286,7 +286,9 @@ static gradsync_status recover_job(recovering *state, gradsync_recovery *report)
     gs_agent_take_newcomers(elastic->agent, false);
     (void)gs_admit_newcomer(state->group);
     gradsync_status status = repeat_attempts(state);
-    gs_control_status_page(gs_control_of(state->group))->recovering_since = 0;
+    gs_status_page *page = gs_control_status_page(gs_control_of(state->group));
+    page->recovering_since = 0;
+    page->awaited.text[0] = '\0';
     if (status != GRADSYNC_OK)
         return give_up(state, status);
     if (history->recoveries_in_vain >= MAX_RECOVERIES_IN_VAIN)
