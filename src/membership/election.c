@@ -8,8 +8,6 @@
 #include <stdlib.h>
 
 static const double first_pause_s = 0.001, longest_pause_s = 0.1;
-/* A shorter timeout would end before a stopped rank could be told from a slow one. */
-static const double shortest_regrouping_s = 2;
 
 /* ---- What attempts share --------------------------------------------------------------------- */
 
@@ -196,7 +194,7 @@ static gradsync_status repeat(gs_election *election, gs_attempt *attempt, bool a
     gs_agent *agent = election->agent;
     gs_wait limit = election->wait;
     if (!any_view)
-        limit.timeout_s = fmax(limit.timeout_s, shortest_regrouping_s);
+        limit.timeout_s = fmax(limit.timeout_s, GS_SHORTEST_REGROUPING_S);
     const double patience_s = limit.timeout_s;
     gradsync_status status = GRADSYNC_OK;
     for (;;) {

@@ -115,6 +115,7 @@ struct gs_agent {
     bool was_excluded;    /* an earlier incarnation was a member */
     bool takes_newcomers; /* the group is in use */
     bool coordinates;
+    bool has_state; /* as gs_agent_regroup() was told; only its caller uses this */
     bool has_found_job;
     double found_at;
     uint64_t ended_job, ended_generation; /* of a view whose members it has found to be gone */
@@ -226,6 +227,9 @@ void gs_search_end(gs_search *search);
 void *gs_invite_newcomers(void *argument);
 
 /* ---- Elections ------------------------------------------------------------------------------- */
+
+/* A shorter timeout would end before a stopped rank could be told from a slow one. */
+#define GS_SHORTEST_REGROUPING_S 2.0
 
 /* One wait for a new generation, as the waiting thread sees it. */
 

@@ -122,8 +122,9 @@ void gs_agent_close(gs_agent *agent);
 
 /* Waits until all ranks have started, or until it finds that the job is already running. */
 gradsync_status gs_agent_find_job(gs_agent *agent, gs_wait wait, gs_place *place);
-/* Waits until this process is a member of a generation that it has not been given before. */
-gradsync_status gs_agent_regroup(gs_agent *agent, gs_wait wait, gs_place *place);
+/* Waits until this process is a member of a generation that it has not been given before. In
+ * a tie, a process without the training state lets the other half go first. */
+gradsync_status gs_agent_regroup(gs_agent *agent, gs_wait wait, bool has_state, gs_place *place);
 
 /* Takes over the text, a line for each item, with which newcomers' are compared. */
 void gs_agent_describe(gs_agent *agent, char *description);

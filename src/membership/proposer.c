@@ -188,6 +188,7 @@ static gradsync_status try_to_regroup(gs_election *election) {
     return coordinates && may_go_on ? vote(election, voters) : GRADSYNC_OK;
 }
 
-gradsync_status gs_agent_regroup(gs_agent *agent, gs_wait wait, gs_place *place) {
+gradsync_status gs_agent_regroup(gs_agent *agent, gs_wait wait, bool has_state, gs_place *place) {
+    agent->has_state = has_state;
     return gs_election_hold(agent, wait, try_to_regroup, false, place);
 }

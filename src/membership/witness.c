@@ -251,6 +251,8 @@ gradsync_status gs_witness_check_shared(gs_election *election) {
 
 /* ---- Breaking a tie -------------------------------------------------------------------------- */
 
+static const double head_start_s = 12;
+
 /* The first to ask wins, for good. Every side that goes on then has a voter on that machine. */
 static void claim_tie(gs_task *task) {
     gs_errand *errand = (gs_errand *)task;
@@ -275,6 +277,14 @@ gradsync_status gs_witness_break_tie(gs_election *election, bool *is_won) {
     const gs_agent *agent = election->agent;
     gs_strbuf *obstacle = &election->obstacle;
     *is_won = false;
+    /* If a half without the state won, the job would end although the other half could go on. */
+    double limit_s = fmax(election->wait.timeout_s, GS_SHORTEST_REGROUPING_S);
+    if (!agent->has_state &&
+        gs_wait_elapsed_s(&election->wait) < fmin(0.75 * limit_s, head_start_s)) {
+        *obstacle =
+            (gs_strbuf){"the other half of the machines, which may have the training state"};
+        return GRADSYNC_OK;
+    }
     if (!election->tie)
         GS_TRY(start_errand(agent, election->view, false, claim_tie, &election->tie));
     if (!gs_task_await(&election->tie->task, gs_running_time() + GS_CLOCK_READING_S)) {

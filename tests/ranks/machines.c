@@ -1,6 +1,7 @@
 #include "machines.h"
 
 #include <fcntl.h>
+#include <ftw.h>
 #include <sched.h>
 #include <stdarg.h>
 #include <sys/wait.h>
@@ -45,6 +46,15 @@ void move_to_machine(int machine) {
 
 bool set_link(int machine, bool is_up) {
     return run_ip("ip link set link%d %s", machine, is_up ? "master fabric" : "nomaster");
+}
+
+static int remove_file(const char *path, const struct stat *status, int type, struct FTW *place) {
+    (void)status, (void)type, (void)place;
+    return remove(path);
+}
+
+void remove_tree(const char *directory) {
+    CHECK(nftw(directory, remove_file, 4, FTW_DEPTH | FTW_PHYS) == 0);
 }
 
 void pass_on_machines(job plan) {

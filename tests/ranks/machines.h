@@ -15,6 +15,9 @@ void move_to_machine(int machine);
 /* In `supervise`. */
 bool set_link(int machine, bool is_up);
 
+/* For a directory that the machines have shared. */
+void remove_tree(const char *directory);
+
 /* As pass_job(), for a job whose ranks join by themselves. */
 void pass_on_machines(job plan);
 

@@ -2,6 +2,8 @@
 #include "harness/trainer.h"
 #include "machines.h"
 
+#include <stdlib.h>
+
 static bool cut_off_rank_0(void) {
     bool is_cut = await_announced(3) && set_link(0, false);
     announce_to_ranks();
@@ -29,6 +31,40 @@ static void train_on_the_larger_side(void) {
 Test(gpusim_machines, only_the_majority_goes_on) {
     pass_on_machines(
         (job){.run = train_on_the_larger_side, .ranks = {3}, .supervise = cut_off_rank_0});
+}
+
+static bool cut_the_only_link(void) {
+    bool is_cut = await_announced(2) && set_link(0, false);
+    announce_to_ranks();
+    return is_cut;
+}
+
+/* Before the first recovery only rank 0 has the state, and it comes to the witness last. */
+static void break_a_tie(void) {
+    move_to_machine(me.rank);
+    setenv("GRADSYNC_WITNESS", me.input, true);
+    trainer own = start_trainer(1, true);
+    announce();
+    await_announcements(3);
+    OK(gradsync_set_timeout(me.group, 1));
+    BREAKS(gradsync_barrier(me.group), me.rank == 0 ? "rank 1" : "rank 0");
+    OK(gradsync_set_timeout(me.group, 6));
+    meet();
+    if (me.rank == 1) {
+        FAILS(recover_trainer(&own), GRADSYNC_ERR_TIMEOUT, "which the witness has chosen");
+        return;
+    }
+    sleep_for(0.3);
+    OK(recover_trainer(&own));
+    train_until(&own, 2);
+}
+
+Test(gpusim_machines, the_half_with_the_state_wins_a_tie) {
+    char witness[] = "/tmp/gradsync-witness-XXXXXX";
+    cr_assert(mkdtemp(witness));
+    pass_on_machines(
+        (job){.run = break_a_tie, .ranks = {2}, .input = witness, .supervise = cut_the_only_link});
+    remove_tree(witness);
 }
 
 static bool replace_rank_0(void) {

@@ -4,7 +4,6 @@
 
 #include "machines.h"
 
-#include <ftw.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -157,11 +156,6 @@ static bool inject_faults(void) {
 
 /* ---- Jobs ------------------------------------------------------------------------------------ */
 
-static int remove_file(const char *path, const struct stat *status, int type, struct FTW *place) {
-    (void)status, (void)type, (void)place;
-    return remove(path);
-}
-
 static job_end run_soak_job(soak_kind kind, uint64_t seed) {
     char directory[] = "/tmp/gradsync-soak-XXXXXX";
     if (kind.machines && !make_machines())
@@ -179,7 +173,7 @@ static job_end run_soak_job(soak_kind kind, uint64_t seed) {
                       .supervise = inject_faults});
     if (outcome.end == JOB_FAILED)
         fprintf(stderr, "GRADSYNC_TEST_SEED=%d fails\n", (int)seed);
-    CHECK(nftw(directory, remove_file, 4, FTW_DEPTH | FTW_PHYS) == 0);
+    remove_tree(directory);
     return outcome.end;
 }
 

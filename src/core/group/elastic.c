@@ -198,7 +198,7 @@ gradsync_status gs_elastic_regroup(gradsync_group *group, gs_place *place) {
     gs_status_page *page = gs_control_status_page(gs_control_of(group));
     page->recovering_since = gs_now();
     wait.shown = &page->awaited;
-    return gs_agent_regroup(elastic->agent, wait, place);
+    return gs_agent_regroup(elastic->agent, wait, elastic->own.is_consistent, place);
 }
 
 gradsync_status gs_elastic_enter(gradsync_group *group, const gs_place *place,
