@@ -65,7 +65,8 @@ class Rank:
             is_here = (loss.rank, loss.place, loss.step) == (self.number, place, step)
             if is_here and not mark.exists():
                 mark.touch()
-                timer = threading.Timer(loss.delay_s, os.kill, (os.getpid(), loss.signal))
+                # An event can be made twice if the others are still in the collective before it.
+                timer = threading.Timer(loss.delay_s or 0.25, os.kill, (os.getpid(), loss.signal))
                 timer.start()
                 if not loss.delay_s:
                     timer.join()
