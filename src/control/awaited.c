@@ -18,6 +18,16 @@ void gs_describe_rank(gs_strbuf *buffer, int job_rank, const gs_identity *identi
     gs_strbuf_add(buffer, "rank %d (process %d on %s)", job_rank, identity->pid, identity->host);
 }
 
+static bool mark_with_contact(gs_rank_summary *ranks, int size, gs_contact contact) {
+    bool has_any = false;
+    for (gs_rank_summary *rank = ranks; rank < ranks + size; rank++) {
+        rank->is_awaited = rank->contact == contact;
+        has_any |= rank->is_awaited;
+    }
+    return has_any;
+}
+
+/* The slowest ranks are the cause only if no rank is absent or silent. */
 const gs_rank_summary *gs_mark_awaited(gs_rank_summary *ranks, int size) {
     const gs_rank_summary *slowest = NULL, *furthest = ranks;
     for (const gs_rank_summary *rank = ranks; rank < ranks + size; rank++) {
@@ -27,24 +37,13 @@ const gs_rank_summary *gs_mark_awaited(gs_rank_summary *ranks, int size) {
         if (is_before(&furthest->position, &rank->position))
             furthest = rank;
     }
-    /* The first of these that any rank is, is the cause. */
-    enum {
-        ABSENT,
-        SILENT,
-        BEHIND,
-        CAUSES
-    };
-    for (int cause = ABSENT, marked = 0; cause < CAUSES && marked == 0; cause++) {
-        for (gs_rank_summary *rank = ranks; rank < ranks + size; rank++) {
-            if (cause != BEHIND)
-                rank->is_awaited =
-                    rank->contact == (cause == ABSENT ? GS_CONTACT_ABSENT : GS_CONTACT_SILENT);
-            else if (slowest && rank->contact != GS_CONTACT_UNKNOWN)
-                rank->is_awaited = !is_before(&slowest->position, &rank->position) &&
-                                   is_before(&rank->position, &furthest->position);
-            marked += rank->is_awaited;
-        }
-    }
+    if (mark_with_contact(ranks, size, GS_CONTACT_ABSENT) ||
+        mark_with_contact(ranks, size, GS_CONTACT_SILENT) || !slowest)
+        return furthest;
+    for (gs_rank_summary *rank = ranks; rank < ranks + size; rank++)
+        rank->is_awaited = rank->contact != GS_CONTACT_UNKNOWN &&
+                           !is_before(&slowest->position, &rank->position) &&
+                           is_before(&rank->position, &furthest->position);
     return furthest;
 }
 

@@ -4,10 +4,14 @@
 
 #include <stdlib.h>
 
-static bool cut_off_rank_0(void) {
-    bool is_cut = await_announced(3) && set_link(0, false);
+static bool cut_off_rank_0_of(int ranks) {
+    bool is_cut = await_announced(ranks) && set_link(0, false);
     announce_to_ranks();
     return is_cut;
+}
+
+static bool cut_off_rank_0(void) {
+    return cut_off_rank_0_of(3);
 }
 
 static void train_on_the_larger_side(void) {
@@ -34,9 +38,7 @@ Test(gpusim_machines, only_the_majority_goes_on) {
 }
 
 static bool cut_the_only_link(void) {
-    bool is_cut = await_announced(2) && set_link(0, false);
-    announce_to_ranks();
-    return is_cut;
+    return cut_off_rank_0_of(2);
 }
 
 /* Before the first recovery only rank 0 has the state, and it comes to the witness last. */

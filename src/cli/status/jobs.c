@@ -89,9 +89,10 @@ int cli_job_find(const cli_job *job, const cli_group *group, int rank) {
 static bool merge_rank(gs_rank_summary *into, const gs_rank_summary *from) {
     gs_activity *own = &into->activity;
     const gs_activity *other = &from->activity;
-    bool takes_call = other->waited_s > own->waited_s ||
-                      (own->waited_s == 0 && other->call_order > own->call_order);
-    if (takes_call && !own->is_recovering)
+    bool takes_call =
+        !own->is_recovering && (other->waited_s > own->waited_s ||
+                                (own->waited_s == 0 && other->call_order > own->call_order));
+    if (takes_call)
         into->position.last = from->position.last;
     if (other->step > 0 && (own->step == 0 || other->since_step_s < own->since_step_s)) {
         own->step = other->step;
@@ -105,7 +106,7 @@ static bool merge_rank(gs_rank_summary *into, const gs_rank_summary *from) {
     own->wait_share = fminf(own->wait_share + other->wait_share, 1);
     if (own->gpu < 0)
         own->gpu = other->gpu;
-    return takes_call && !own->is_recovering;
+    return takes_call;
 }
 
 static void add_group(cli_job *job, cli_group *group) {
